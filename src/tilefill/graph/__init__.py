@@ -1,0 +1,1 @@
+"""A model as plain data, and the fused ops that it lowers to."""

@@ -40,8 +40,8 @@ class Tokenizer:
         )
         self._compiled, decoder = _compile(source, control, self._markers)
         added = {token.content: number for number, token in self._compiled.added_tokens.items()}
-        self._control = {added[text]: text for text in self._markers.aliases}
-        self._aliased = {added[alias]: added[text] for text, alias in self._markers.aliases.items()}
+        self._control = {entry["id"]: entry["content"] for entry in control}
+        self._aliased = {added[self._markers.aliases[text]]: token for token, text in self._control.items()}
         self._spelling = Spelling(self._compiled, decoder, frozenset(added.values()))
         self._definition = source.definition.encode()  # up to four times smaller than the string
         self._config = source.config
@@ -49,8 +49,12 @@ class Tokenizer:
         self._template_sources = source.templates
         self._templates: dict[str, ChatTemplate] = {}
 
-        # Aliases are numbered after every real token, which saves listing the vocabulary.
-        self.size: int = min(self._aliased) if self._aliased else max(self._compiled.get_vocab().values()) + 1
+        words = self._compiled.get_vocab(with_added_tokens=False)
+        self.size: int = 1 + max([*words.values(), *(entry["id"] for entry in source.added_tokens)], default=-1)
+        # The library closes gaps by renumbering added tokens, which would hand the model the wrong ids.
+        renumbered = any(added.get(entry["content"]) != entry["id"] for entry in source.added_tokens)
+        if renumbered or not self.size or min(self._aliased, default=self.size) < self.size:
+            raise UnsupportedModel(f"the token ids in {source.name} have gaps or clashes; save the tokenizer afresh")
         self.has_template: bool = bool(source.templates)
         self.bos_token: int | None = self._named_id("bos_token")
         self._frame = self._find_frame()
@@ -78,11 +82,13 @@ class Tokenizer:
             raise InvalidOption(f"cannot tokenize a value of type {type(text).__name__}; pass a string")
         try:
             text.encode()
+            ids = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
         except UnicodeEncodeError as cause:
             raise InvalidOption(
                 f"the text holds a lone surrogate, U+{ord(text[cause.start]):04X}; pass valid Unicode"
             ) from None
-        ids = self._compiled.encode(text, add_special_tokens=False, encode_special_tokens=not parse_special).ids
+        except ValueError as cause:
+            raise InvalidOption(f"this vocabulary cannot spell the text ({cause}); remove unusual characters") from None
         if not parse_special:
             ids = self._spell_out_control(ids, text)
         if not add_special:
@@ -121,8 +127,8 @@ class Tokenizer:
     def _find_frame(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""
         frame = self._compiled.encode("").ids
-        probe = self._compiled.encode("a", add_special_tokens=False).ids
-        start = self._compiled.encode("a").ids.index(probe[0]) if frame and probe else len(frame)
+        probe = self.encode("a") if frame else []
+        start = self._compiled.encode("a").ids.index(probe[0]) if probe else len(frame)
         before, after = frame[:start], frame[start:]
         if not before and self.bos_token is not None and self._config.get("add_bos_token") is True:
             before = [self.bos_token]

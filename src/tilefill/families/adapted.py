@@ -1,0 +1,30 @@
+"""diffusion_config.json, which says that a left-to-right model was retrained for masked diffusion."""
+
+from dataclasses import replace
+
+from tilefill.errors import UnsupportedModel
+from tilefill.families.config import Config
+from tilefill.graph.spec import DiffusionRules, ModelSpec
+
+_FORMAT_VERSION = 1
+
+
+def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
+    if config.integer("format_version", least=0) != _FORMAT_VERSION:
+        raise config.unsupported("format_version", f"this tilefill reads version {_FORMAT_VERSION}, so upgrade it")
+    if not config.has("attention"):
+        raise config.invalid("attention", '"full"')
+    config.require(attention=("full",))
+    if spec.diffusion or spec.windows:
+        conflict = "is a diffusion model already" if spec.diffusion else "has sliding windows"
+        raise UnsupportedModel(f"{config.source} does not apply to a model that {conflict}; remove that file")
+    rules = DiffusionRules(
+        mask_token=config.token("mask_token_id", spec.vocab),
+        shifted=config.flag("shift_logits", default=None),
+        block=config.integer("block_size", DiffusionRules.block),
+        default_max_tokens=config.integer("default_max_tokens", DiffusionRules.default_max_tokens),
+    )
+    stops = config.tokens("stop_token_ids", spec.vocab) or spec.stop_tokens
+    if rules.mask_token in stops:
+        raise config.invalid("mask_token_id", "different from the stop tokens")
+    return replace(spec, diffusion=rules, stop_tokens=stops)

@@ -1,0 +1,27 @@
+"""Dream: Qwen2 retrained for masked diffusion, still predicting each position from the row before it."""
+
+from dataclasses import replace
+
+from tilefill.families.config import Config
+from tilefill.families.family import Family
+from tilefill.families.qwen2 import qwen_spec
+from tilefill.graph.spec import DiffusionRules, ModelSpec
+
+_MASK = 151666
+
+
+def describe(config: Config, generation: Config) -> ModelSpec:
+    config.require(use_sliding_window=(False,))
+    spec = qwen_spec("dream", config, generation)
+    rules = DiffusionRules(
+        mask_token=config.token("mask_token_id", spec.vocab, _MASK),
+        shifted=True,
+        block=None,
+        order="entropy",
+        schedule="timesteps",
+        tempered=True,
+    )
+    return replace(spec, qkv_bias=True, diffusion=rules)
+
+
+FAMILY = Family("dream", ("DreamModel",), "Dream", describe)

@@ -1,0 +1,99 @@
+"""What a family consists of, and the parts that most families share."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from tilefill.families.config import MAX_LAYERS, MAX_POSITIONS, Config, stop_tokens
+from tilefill.families.rope import rope_frequencies
+from tilefill.graph.spec import ModelSpec
+
+GROUP = 32
+MAX_HEAD_DIM = 256
+
+STANDARD_TENSORS = {
+    "embed": "model.embed_tokens.weight",
+    "norm": "model.norm.weight",
+    "head": "lm_head.weight",
+    "attn_norm": "model.layers.{}.input_layernorm.weight",
+    "ffn_norm": "model.layers.{}.post_attention_layernorm.weight",
+    **{name: f"model.layers.{{}}.self_attn.{name}_proj.weight" for name in "qkvo"},
+    **{f"{name}_bias": f"model.layers.{{}}.self_attn.{name}_proj.bias" for name in "qkv"},
+    **{f"{name}_norm": f"model.layers.{{}}.self_attn.{name}_norm.weight" for name in "qk"},
+    **{name: f"model.layers.{{}}.mlp.{name}_proj.weight" for name in ("gate", "up", "down")},
+}
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    architectures: tuple[str, ...]
+    model_type: str | None
+    """None if another architecture has the same one."""
+    describe: Callable[[Config, Config], ModelSpec]
+    """From the config and the generation config."""
+    tensors: Mapping[str, str] = field(default_factory=lambda: STANDARD_TENSORS)
+    """Neutral names to the checkpoint's, with {} for the layer."""
+
+    def tensor_name(self, neutral: str) -> str:
+        *layer, name = neutral.removeprefix("layers.").split(".")
+        return self.tensors[name].format(*layer)
+
+
+@dataclass(frozen=True)
+class Keys:
+    """What a family's config calls each setting."""
+
+    layers: str = "num_hidden_layers"
+    width: str = "hidden_size"
+    heads: str = "num_attention_heads"
+    kv_heads: str = "num_key_value_heads"
+    ffn_width: str = "intermediate_size"
+    vocab: str = "vocab_size"
+    max_context: str = "max_position_embeddings"
+    tied_head: str = "tie_word_embeddings"
+    activation: str = "hidden_act"
+
+
+STANDARD_KEYS = Keys()
+
+
+def transformer_spec(
+    family: str, config: Config, generation: Config, usual_stops: tuple[int, ...], keys: Keys = STANDARD_KEYS
+) -> ModelSpec:
+    """The plain left-to-right transformer that each family adds to."""
+    if config.get("quantization_config") or config.get("quantization"):
+        key = "quantization_config" if config.get("quantization_config") else "quantization"
+        raise config.unsupported(key, "use the unquantized model, which tilefill quantizes itself")
+    config.require(**{keys.activation: ("silu", "swish")}, alibi=(False,), clip_qkv=(), mlp_bias=(False,))
+
+    width, ffn_width, heads = config.integer(keys.width), config.integer(keys.ffn_width), config.integer(keys.heads)
+    kv_heads = config.integer(keys.kv_heads, heads)
+    if heads % kv_heads:
+        raise config.invalid(keys.kv_heads, f"a divisor of {keys.heads} ({heads})")
+    if not config.has("head_dim") and width % heads:
+        raise config.invalid(keys.heads, f"a divisor of {keys.width} ({width})")
+    head_dim = config.integer("head_dim", width // heads)
+    for key, size in ((keys.width, width), (keys.ffn_width, ffn_width)):
+        if size % GROUP:
+            raise config.unsupported(key, f"use a model where it is a multiple of {GROUP}")
+    if head_dim % GROUP or head_dim > MAX_HEAD_DIM:
+        raise Config(config.source, {"head_dim": head_dim}).unsupported(
+            "head_dim", f"use a model where it is a multiple of {GROUP}, up to {MAX_HEAD_DIM}"
+        )
+
+    vocab, max_context = config.integer(keys.vocab), config.integer(keys.max_context, most=MAX_POSITIONS)
+    return ModelSpec(
+        family=family,
+        layers=config.integer(keys.layers, most=MAX_LAYERS),
+        width=width,
+        heads=heads,
+        kv_heads=kv_heads,
+        head_dim=head_dim,
+        ffn_width=ffn_width,
+        vocab=vocab,
+        norm_eps=config.number("rms_norm_eps", least=1e-30, most=1),
+        rope_frequencies=rope_frequencies(config, head_dim, max_context),
+        max_context=max_context,
+        stop_tokens=stop_tokens(config, generation, vocab, usual_stops),
+        tied_head=config.flag(keys.tied_head),
+    )

@@ -1,0 +1,26 @@
+"""Llama 1 to 3, and the many models that borrow the architecture, such as SmolLM2."""
+
+from tilefill.families.config import Config
+from tilefill.families.family import Family, transformer_spec
+from tilefill.graph.spec import ModelSpec
+
+_DEFAULTS = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "intermediate_size": 11008,
+    "vocab_size": 32000,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+}
+_DEFAULT_STOP = {"eos_token_id": 2}
+_LLAMA3_STOPS = (128001, 128009)  # <|end_of_text|>, <|eot_id|>
+
+
+def describe(config: Config, generation: Config) -> ModelSpec:
+    config = config.with_defaults(_DEFAULTS if generation.has("eos_token_id") else _DEFAULTS | _DEFAULT_STOP)
+    config.require(attention_bias=(False,), is_causal=(True,))  # That bias is on the output projection too.
+    return transformer_spec("llama", config, generation, _LLAMA3_STOPS)
+
+
+FAMILY = Family("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), "llama", describe)

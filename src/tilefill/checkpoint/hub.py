@@ -193,9 +193,10 @@ class Snapshot:
 @contextmanager
 def _quiet_library(show_progress: bool) -> Iterator[None]:
     """Hold back the library's log lines and warnings. It draws bars only on a terminal."""
+    from huggingface_hub.utils.logging import get_logger
     from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    logger = logging.getLogger("huggingface_hub")
+    logger = get_logger("huggingface_hub")
     level, hide_bars = logger.level, not show_progress and not are_progress_bars_disabled()
     with warnings.catch_warnings(action="ignore"):
         logger.setLevel(logging.CRITICAL)

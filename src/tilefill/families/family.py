@@ -61,9 +61,9 @@ def transformer_spec(
     family: str, config: Config, generation: Config, usual_stops: tuple[int, ...], keys: Keys = STANDARD_KEYS
 ) -> ModelSpec:
     """The plain left-to-right transformer that each family adds to."""
-    if config.get("quantization_config") or config.get("quantization"):
-        key = "quantization_config" if config.get("quantization_config") else "quantization"
-        raise config.unsupported(key, "use the unquantized model, which tilefill quantizes itself")
+    for key in ("quantization_config", "quantization"):
+        if config.get(key):
+            raise config.unsupported(key, "use the unquantized model, which tilefill quantizes itself")
     config.require(**{keys.activation: ("silu", "swish")}, alibi=(False,), clip_qkv=(), mlp_bias=(False,))
 
     width, ffn_width, heads = config.integer(keys.width), config.integer(keys.ffn_width), config.integer(keys.heads)

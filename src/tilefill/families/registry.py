@@ -10,7 +10,7 @@ from tilefill.families.config import Config
 from tilefill.families.family import Family
 from tilefill.graph.spec import ModelSpec
 
-FAMILIES = {module.FAMILY.name: module.FAMILY for module in (llama, qwen2, qwen3, llada, dream)}
+FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in (llama, qwen2, qwen3, llada, dream)}
 
 _COMPUTED_BUFFERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
 _SAMPLE_ROWS = slice(64)

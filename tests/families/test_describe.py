@@ -1,0 +1,197 @@
+"""From configs to specs."""
+
+import json
+import math
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tilefill.checkpoint.source import DEMO_FOLDER
+from tilefill.errors import CorruptFile, UnsupportedModel
+from tilefill.families import describe
+from tilefill.graph.spec import DiffusionRules
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+FAMILIES = ["llama", "qwen2", "qwen3", "llada", "dream"]
+CONFIGS = {family: json.loads((FIXTURES / family / "config.json").read_text()) for family in FAMILIES}
+DIFFUSION = json.loads((DEMO_FOLDER / "diffusion_config.json").read_text())
+LLAMA3 = CONFIGS["llama"]["rope_scaling"]
+
+
+def spec_of(family, *, without=(), generation=None, diffusion=None, **changes):
+    config = {key: value for key, value in (CONFIGS[family] | changes).items() if key not in without}
+    return describe(
+        SimpleNamespace(name=family, config=config, generation_config=generation or {}, diffusion_config=diffusion)
+    )
+
+
+def test_diffusion_families_follow_their_authors():
+    assert spec_of("llada").diffusion == DiffusionRules(284, shifted=False, block=32)
+    assert spec_of("dream").diffusion == DiffusionRules(284, True, None, "entropy", "timesteps", tempered=True)
+    assert [spec_of(family).diffusion for family in ("llama", "qwen2", "qwen3")] == [None] * 3
+
+
+def test_absent_keys_take_each_familys_defaults():
+    assert spec_of("llama", without=["head_dim"]).head_dim == 32
+    assert spec_of("qwen3", without=["head_dim"]).head_dim == 128
+    assert spec_of("llama", without=["num_key_value_heads"]).kv_heads == 4
+    assert spec_of("llama", without=["eos_token_id"]).stop_tokens == (2,)
+    assert spec_of("llama", without=["rms_norm_eps"]).norm_eps == 1e-6
+    assert spec_of("llada", without=["rms_norm_eps"]).norm_eps == 1e-5
+    assert spec_of("llada", without=["embedding_size"], vocab_size=287).vocab == 287
+    assert spec_of("dream", without=["mask_token_id"], vocab_size=152064).diffusion.mask_token == 151666
+
+
+def test_stop_tokens():
+    assert spec_of("qwen2", generation={"eos_token_id": [280, 282]}).stop_tokens == (282, 280)
+    assert spec_of("llama", vocab_size=128256, eos_token_id=128001).stop_tokens == (128001, 128009)
+    assert spec_of("qwen3", vocab_size=151645, eos_token_id=151643).stop_tokens == (151643,)
+    # Under another tokenizer, Llama 3's end of turn is an ordinary word.
+    assert spec_of("llama", vocab_size=131072, eos_token_id=11).stop_tokens == (11,)
+
+
+def test_llama3_scaling_follows_its_definition_by_wavelength():
+    expected = []
+    for pair in range(32):
+        frequency = 500000 ** (-pair / 32)
+        wavelength = 2 * math.pi / frequency
+        if wavelength > 64:
+            frequency /= 32
+        elif wavelength > 16:
+            kept = (64 / wavelength - 1) / 3
+            frequency *= kept + (1 - kept) / 32
+        expected.append(frequency)
+    frequencies = spec_of("llama").rope_frequencies
+    np.testing.assert_allclose(frequencies, expected, rtol=1e-6)
+    assert list(frequencies) == np.float32(frequencies).tolist()
+
+
+def test_rope_spellings_agree():
+    new = LLAMA3 | {"rope_theta": 500000}
+    assert spec_of("llama", without=["rope_scaling", "rope_theta"], rope_parameters=new) == spec_of("llama")
+    for key in ("type", "rope_type"):
+        linear = spec_of("qwen2", rope_scaling={key: "linear", "factor": 4})
+        np.testing.assert_allclose(linear.rope_frequencies, 1e6 ** (-np.arange(16) / 16) / 4, rtol=1e-6)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+@pytest.mark.parametrize(
+    ("changes", "windows"),
+    [
+        ({}, (0, 8)),
+        ({"use_sliding_window": False}, ()),
+        ({"sliding_window": None}, ()),
+        ({"max_window_layers": 2}, ()),
+        ({"max_window_layers": 0}, (8, 8)),
+        ({"layer_types": ["sliding_attention", "full_attention"]}, (8, 0)),
+    ],
+)
+def test_sliding_windows(family, changes, windows):
+    sliding = {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}
+    assert spec_of(family, **sliding | changes).windows == windows
+
+
+def test_dispatch_is_by_architecture_then_by_an_unambiguous_type():
+    assert spec_of("qwen3", without=["architectures"]) == spec_of("qwen3")
+    for family, changes in [
+        ("llada", {"without": ["architectures"]}),
+        ("llada", {"architectures": ["LLaDAMoEModel"]}),
+        ("qwen2", {"architectures": ["Qwen2ForSequenceClassification"]}),
+    ]:
+        with pytest.raises(UnsupportedModel, match=r"one of LlamaForCausalLM, .*DreamModel"):
+            spec_of(family, **changes)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4}),
+        ("qwen2", "rope_parameters", {"full_attention": {"rope_theta": 1e4}}),
+        ("qwen2", "rope_parameters", {"partial_rotary_factor": 0.5}),
+        ("qwen2", "layer_types", ["full_attention", "linear_attention"]),
+        ("qwen2", "quantization_config", {"quant_method": "awq"}),
+        ("qwen3", "attention_bias", True),
+        ("qwen3", "is_causal", False),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "attention_bias", True),
+        ("llama", "mlp_bias", True),
+        ("llama", "hidden_act", "gelu"),
+        ("llama", "hidden_size", 144),
+        ("llama", "intermediate_size", 200),
+        ("llama", "head_dim", 80),
+        ("llama", "head_dim", 288),
+        ("llada", "alibi", True),
+        ("llada", "scale_logits", True),
+        ("llada", "block_type", "sequential"),
+        ("llada", "clip_qkv", 8),
+        ("dream", "use_sliding_window", True),
+    ],
+)
+def test_other_maths_is_refused_by_name(family, key, value):
+    with pytest.raises(UnsupportedModel, match=key):
+        spec_of(family, **{key: value})
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("num_hidden_layers", 10**9),
+        ("num_hidden_layers", True),
+        ("hidden_size", "128"),
+        ("num_key_value_heads", 3),
+        ("rms_norm_eps", float("nan")),
+        ("rope_theta", 0),
+        ("rope_scaling", LLAMA3 | {"factor": 0}),
+        ("eos_token_id", [288]),
+        ("tie_word_embeddings", "false"),
+    ],
+)
+def test_absurd_values_are_refused_by_name(key, value):
+    with pytest.raises(CorruptFile, match=key):
+        spec_of("llama", **{key: value})
+
+
+@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@given(st.data())
+def test_any_value_gives_a_sound_spec_or_a_refusal(data):
+    family = data.draw(st.sampled_from(FAMILIES))
+    key = data.draw(st.sampled_from([*CONFIGS[family], "layer_types", "rope_parameters"]))
+    scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3)
+    value = data.draw(scalars | st.lists(scalars, max_size=2) | st.dictionaries(st.sampled_from([*LLAMA3]), scalars))
+    try:
+        spec = spec_of(family, **{key: value})
+    except (CorruptFile, UnsupportedModel) as error:
+        assert "; " in str(error)
+    else:
+        assert all(type(size) is int and size > 0 for shape in spec.tensor_shapes().values() for size in shape)
+        assert len(spec.rope_frequencies) * 2 == spec.head_dim
+        assert np.isfinite(spec.rope_frequencies).all()
+
+
+def test_a_diffusion_config_converts_a_left_to_right_model():
+    spec = spec_of("qwen3", diffusion=DIFFUSION | {"block_size": 8})
+    assert spec.diffusion == DiffusionRules(16, shifted=True, block=8, default_max_tokens=64)
+    assert spec.stop_tokens == (2,)
+    with pytest.raises(UnsupportedModel, match="diffusion model already"):
+        spec_of("dream", diffusion=DIFFUSION)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "error"),
+    [
+        ("format_version", 2, UnsupportedModel),
+        ("attention", "block", UnsupportedModel),
+        ("attention", None, CorruptFile),
+        ("shift_logits", None, CorruptFile),
+        ("mask_token_id", 288, CorruptFile),
+        ("mask_token_id", 2, CorruptFile),
+        ("block_size", 0, CorruptFile),
+    ],
+)
+def test_a_diffusion_config_is_checked(key, value, error):
+    with pytest.raises(error, match=rf"diffusion_config\.json .*{key}"):
+        spec_of("llama", diffusion=DIFFUSION | {key: value})

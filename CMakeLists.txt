@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.18)
+project(tilefill LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+# Batch invariance needs every fused multiply-add to be one that the source asked for.
+add_compile_options(-ffp-contract=off -fno-math-errno)
+find_package(Threads REQUIRED)
+
+# Apart from the module, which nanobind compiles for size.
+add_library(core STATIC
+  csrc/executor.cpp csrc/kv_store.cpp csrc/machine.cpp csrc/matrix.cpp csrc/platform.cpp csrc/scale_search.cpp
+  csrc/thread_pool.cpp
+  csrc/ops/attention.cpp csrc/ops/head.cpp csrc/ops/inputs.cpp csrc/ops/projections.cpp csrc/ops/rows.cpp)
+target_compile_options(core PRIVATE -Wall)
+target_link_libraries(core PUBLIC Threads::Threads)
+include(cmake/kernels.cmake)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+nanobind_add_module(_native csrc/bindings.cpp)
+target_link_libraries(_native PRIVATE core)
+install(TARGETS _native LIBRARY DESTINATION tilefill)

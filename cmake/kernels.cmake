@@ -1,0 +1,22 @@
+# The kernels are compiled once for each instruction set; csrc/platform.cpp chooses among them at run time.
+function(add_kernels variant)
+  add_library(kernels_${variant} OBJECT csrc/kernels/variant.cpp)
+  target_compile_definitions(kernels_${variant} PRIVATE TILEFILL_VARIANT=${variant})
+  target_compile_options(kernels_${variant} PRIVATE -Wall ${ARGN})
+  target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${variant}>)
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
+  set(avx2 -mavx2 -mfma -mf16c)
+  # GCC 12 mistakes the undefined vectors inside its own AVX-512 intrinsics for uninitialised ones.
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -Wno-uninitialized
+      $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  add_kernels(avx2 ${avx2})
+  add_kernels(avx_vnni ${avx2} -mavxvnni)
+  add_kernels(avx512 ${avx512})
+  add_kernels(avx512_vnni ${avx512} -mavx512vnni)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64|ARM64)$")
+  add_kernels(neon_dot -march=armv8.2-a+dotprod)
+  add_kernels(neon_i8mm -march=armv8.2-a+dotprod+i8mm)
+endif()

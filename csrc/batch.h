@@ -1,0 +1,43 @@
+// What one pass is given, and what it returns.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <vector>
+
+namespace tilefill {
+
+// What a row wants from the output head.
+struct Query {
+  int row = 0;
+  float temperature = 0;  // 0 takes the best token
+  uint64_t noise_key = 0;
+  bool tempered = false;    // probabilities are taken after the temperature
+  std::vector<int> banned;  // never chosen or ranked, though they keep their probability
+  int top = 0;
+  int target = -1;
+  bool logits = false;
+};
+
+struct Answer {
+  int token = 0;
+  double confidence = 0, entropy = 0, margin = 0, target_logprob = 0;
+  std::vector<int> top_tokens;
+  std::vector<double> top_logprobs;
+  std::vector<float> logits;
+};
+
+// A row belongs to a sequence, whose table lists its pages. Slot s lies in page table[s / 32].
+struct Batch {
+  std::vector<int> tokens, positions;
+  std::vector<int> slots;    // where the row's key and value go
+  std::vector<int> visible;  // the row attends to the slots below this
+  std::vector<int> sequences;
+  std::vector<std::vector<int>> tables;
+  // (row, slot, stand-in), in row order: this row reads the stand-in slot where others read the slot.
+  std::vector<std::tuple<int, int, int>> substitutes;
+  std::vector<Query> queries;  // in row order, one a row at most
+};
+
+}  // namespace tilefill

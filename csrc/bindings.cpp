@@ -1,0 +1,162 @@
+// The Python face of the core; src/tilefill/_native.pyi describes it. Lists are copied before the GIL is released,
+// so Python cannot change them after they are checked.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "executor.h"
+#include "machine.h"
+#include "require.h"
+#include "scale_search.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace tilefill;
+
+namespace {
+
+template <class T, size_t Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Vector = Array<const float, 1>;
+using NormArgument = std::pair<Vector, float>;
+using QueryArgument = std::tuple<int, float, uint64_t, bool, std::vector<int>, int, int, bool>;
+using Ints = std::vector<int>;
+
+std::vector<float> copy_of(const Vector& vector) {
+  std::vector<float> copy(vector.size());
+  if (!copy.empty()) std::memcpy(copy.data(), vector.data(), vector.nbytes());
+  return copy;
+}
+
+Norm norm_of(const NormArgument& norm) { return {copy_of(norm.first), norm.second}; }
+
+std::optional<Norm> norm_of(const std::optional<NormArgument>& norm) {
+  return norm ? std::optional(norm_of(*norm)) : std::nullopt;
+}
+
+template <class T>
+nb::object to_numpy(std::vector<T> values) {
+  auto* owned = new std::vector<T>(std::move(values));
+  const nb::capsule owner(owned, [](void* pointer) noexcept { delete static_cast<std::vector<T>*>(pointer); });
+  return nb::ndarray<nb::numpy, T, nb::ndim<1>>(owned->data(), {owned->size()}, owner).cast();
+}
+
+nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints visible, Ints sequences,
+             std::vector<Ints> tables, std::vector<std::tuple<int, int, int>> substitutes,
+             const std::vector<QueryArgument>& queries) {
+  Batch batch{std::move(tokens),    std::move(positions), std::move(slots),       std::move(visible),
+              std::move(sequences), std::move(tables),    std::move(substitutes), {}};
+  for (const auto& [row, temperature, key, tempered, banned, top, target, logits] : queries) {
+    batch.queries.push_back({row, temperature, key, tempered, banned, top, target, logits});
+  }
+  std::vector<Answer> answers;
+  {
+    const nb::gil_scoped_release released;
+    answers = executor.run(batch);
+  }
+  nb::list results;
+  for (Answer& answer : answers) {
+    const nb::object logits = answer.logits.empty() ? nb::none() : to_numpy(std::move(answer.logits));
+    results.append(nb::make_tuple(answer.token, answer.confidence, answer.entropy, answer.margin, answer.target_logprob,
+                                  answer.top_tokens, answer.top_logprobs, logits));
+  }
+  return results;
+}
+
+nb::tuple search(const Array<const float, 2>& weights, const Vector& importance, int bits, bool with_minimum) {
+  const size_t outputs = weights.shape(0), inputs = weights.shape(1);
+  require(inputs % kTile == 0 && importance.size() == inputs,
+          "inputs must be a multiple of 32, with one importance each");
+  require(bits == 4 || bits == 5 || bits == 6 || bits == 8, "bits must be 4, 5, 6 or 8");
+  std::vector<uint8_t> codes(outputs * inputs);
+  std::vector<float> scales(codes.size() / kTile), minimums(scales.size());
+  {
+    const nb::gil_scoped_release released;
+    search_scales(weights.data(), outputs, inputs, importance.data(), bits, codes.data(), scales.data(),
+                  with_minimum ? minimums.data() : nullptr);
+  }
+  return nb::make_tuple(to_numpy(std::move(codes)), to_numpy(std::move(scales)), to_numpy(std::move(minimums)));
+}
+
+void bind_executor(nb::module_& module) {
+  nb::class_<Executor>(module, "Executor")
+      .def(nb::init<const std::string&, int, const Ints&, const std::string&, int, int, int, int>(), "kernels"_a,
+           "threads"_a, "buffer_widths"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a)
+      .def("add_embed",
+           [](Executor& self, const Matrix& table, int output) {
+             self.append([&](Workspace& space) { return make_embed(space, table, output); });
+           })
+      .def(
+          "add_project",
+          [](Executor& self, int input, const std::optional<NormArgument>& norm, const std::vector<Matrix>& matrices,
+             const std::optional<Vector>& bias, int output, bool accumulate) {
+            const auto bias_copy = bias ? std::optional(copy_of(*bias)) : std::nullopt;
+            self.append([&](Workspace& space) {
+              return make_project(space, input, norm_of(norm), matrices, bias_copy, output, accumulate);
+            });
+          },
+          "input"_a, "norm"_a.none(), "matrices"_a, "bias"_a.none(), "output"_a, "accumulate"_a)
+      .def("add_gated",
+           [](Executor& self, int input, const NormArgument& norm, const Matrix& gate, const Matrix& up, int output) {
+             self.append([&](Workspace& space) { return make_gated(space, input, norm_of(norm), gate, up, output); });
+           })
+      .def(
+          "add_attention",
+          [](Executor& self, int input, int layer, int heads, const std::vector<float>& frequencies,
+             const std::optional<NormArgument>& query_norm, const std::optional<NormArgument>& key_norm, int window,
+             int output) {
+            self.append([&](Workspace& space) {
+              return make_attention(space, input, layer, heads, frequencies, norm_of(query_norm), norm_of(key_norm),
+                                    window, output);
+            });
+          },
+          "input"_a, "layer"_a, "heads"_a, "frequencies"_a, "query_norm"_a.none(), "key_norm"_a.none(), "window"_a,
+          "output"_a)
+      .def("add_keep_queried",
+           [](Executor& self, const Ints& buffers) {
+             self.append([&](Workspace& space) { return make_keep_queried(space, buffers); });
+           })
+      .def("add_head",
+           [](Executor& self, int input, const NormArgument& norm, const Matrix& matrix) {
+             self.append([&](Workspace& space) { return make_head(space, input, norm_of(norm), matrix); });
+           })
+      .def("run", run)
+      .def("copy_page", &Executor::copy_page)
+      .def("op_seconds", &Executor::op_seconds);
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  // A model that is still open at exit is not a leak worth a page of warnings.
+  nb::set_leak_warnings(false);
+
+  nb::class_<Matrix>(module, "Matrix")
+      .def(
+          "__init__",
+          [](Matrix* self, const Array<const uint8_t, 1>& data, const std::string& format, int outputs, int inputs) {
+            new (self) Matrix(data.data(), data.size(), format_named(format), outputs, inputs,
+                              std::make_shared<Array<const uint8_t, 1>>(data));
+          },
+          "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
+  bind_executor(module);
+
+  module.def("search_scales", search, "weights"_a.noconvert(), "importance"_a.noconvert(), "bits"_a, "with_minimum"_a);
+  module.def("supported_kernels", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  module.def("read_bytes_per_second", [](const std::string& kernels, int threads, size_t bytes, int repeats) {
+    const nb::gil_scoped_release released;
+    return read_bytes_per_second(find_kernels(kernels), threads, bytes, repeats);
+  });
+  module.def("multiply_adds_per_second", [](const std::string& kernels, int threads) {
+    const nb::gil_scoped_release released;
+    return multiply_adds_per_second(find_kernels(kernels), threads);
+  });
+}

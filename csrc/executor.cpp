@@ -1,0 +1,111 @@
+#include "executor.h"
+
+#include <algorithm>
+#include <chrono>
+#include <numeric>
+
+#include "require.h"
+
+namespace tilefill {
+namespace {
+
+constexpr size_t kMaxRows = 1 << 17;
+
+std::vector<Buffer> make_buffers(const std::vector<int>& widths) {
+  std::vector<Buffer> buffers;
+  for (int width : widths) {
+    require(width > 0 && width <= 1 << 22 && width % kTile == 0, "a buffer's width is out of range");
+    buffers.push_back({width, {}});
+  }
+  return buffers;
+}
+
+}  // namespace
+
+Buffer& Workspace::buffer(int index, int width) {
+  require(index >= 0 && index < int(buffers.size()), "a buffer is out of range");
+  require(buffers[index].width == width, "a buffer's width does not match its op");
+  return buffers[index];
+}
+
+size_t Workspace::reserve_thread_memory(size_t bytes) {
+  const size_t stride = (bytes + 127) / 128 * 128;
+  thread_memory.reserve(stride * pool.threads());
+  return stride;
+}
+
+Executor::Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths,
+                   const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim)
+    : space_{.kernels = find_kernels(kernels),
+             .pool = ThreadPool(threads),
+             .kv = KvStore(kv_type, pages, layers, kv_heads, head_dim),
+             .buffers = make_buffers(buffer_widths)} {}
+
+void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op) {
+  std::lock_guard lock(mutex_);
+  ops_.push_back(make_op(space_));
+}
+
+void Executor::copy_page(int from, int to) {
+  std::lock_guard lock(mutex_);
+  space_.kv.copy_page(from, to);
+}
+
+std::vector<double> Executor::op_seconds() {
+  std::lock_guard lock(mutex_);
+  return op_seconds_;
+}
+
+void Executor::check(const Batch& batch) const {
+  const size_t rows = batch.tokens.size();
+  require(rows > 0 && rows <= kMaxRows, "the number of rows is out of range");
+  for (const auto* column : {&batch.positions, &batch.slots, &batch.visible, &batch.sequences}) {
+    require(column->size() == rows, "the batch's lists differ in length");
+  }
+  for (const std::vector<int>& table : batch.tables) {
+    require(table.size() <= 1 << 20, "a page table is too long");
+    for (int page : table) require(page >= 0 && page < space_.kv.pages, "a KV page is out of range");
+  }
+  const auto has_slot = [&](size_t row, int64_t slot) {
+    return slot >= 0 && size_t(slot) < batch.tables[batch.sequences[row]].size() * kPagePositions;
+  };
+  for (size_t row = 0; row < rows; ++row) {
+    require(size_t(batch.sequences[row]) < batch.tables.size(), "a row's sequence has no table");
+    require(batch.positions[row] >= 0 && batch.positions[row] < 1 << 25, "a position is out of range");
+    require(has_slot(row, batch.slots[row]) && has_slot(row, batch.visible[row] - 1LL), "a slot has no page");
+  }
+  int previous = 0;
+  for (const auto& [row, slot, stand_in] : batch.substitutes) {
+    require(row >= previous && size_t(row) < rows, "substitutes must name rows, in order");
+    require(has_slot(row, slot) && has_slot(row, stand_in), "a substitute has no page");
+    previous = row;
+  }
+  previous = -1;
+  for (const Query& query : batch.queries) {
+    require(query.row > previous && size_t(query.row) < rows, "queries must name distinct rows, in order");
+    require(query.temperature == 0 || (query.temperature >= 1e-6f && query.temperature <= 1e6f),
+            "a temperature is out of range");
+    previous = query.row;
+  }
+}
+
+std::vector<Answer> Executor::run(const Batch& batch) {
+  std::lock_guard lock(mutex_);
+  check(batch);
+  Pass pass{.batch = batch, .rows = std::vector<int>(batch.tokens.size())};
+  std::iota(pass.rows.begin(), pass.rows.end(), 0);
+  for (Buffer& buffer : space_.buffers) buffer.memory.reserve(sizeof(float) * buffer.width * pass.count());
+
+  op_seconds_.assign(ops_.size(), 0.0);
+  auto started = std::chrono::steady_clock::now();
+  for (auto op = ops_.begin(); op != ops_.end() && pass.count() > 0; ++op) {
+    const auto next = std::find_if(op + 1, ops_.end(), [](const auto& later) { return later->streams_weights(); });
+    (*op)->run(pass, next == ops_.end() ? nullptr : next->get());
+    const auto now = std::chrono::steady_clock::now();
+    op_seconds_[op - ops_.begin()] = std::chrono::duration<double>(now - started).count();
+    started = now;
+  }
+  return std::move(pass.answers);
+}
+
+}  // namespace tilefill

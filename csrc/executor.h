@@ -1,0 +1,31 @@
+// Runs a list of ops over a batch of rows. It knows ops, never models or decoders. Safe to call from any thread.
+#pragma once
+
+#include <functional>
+#include <mutex>
+
+#include "ops/op.h"
+
+namespace tilefill {
+
+class Executor {
+ public:
+  Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths, const std::string& kv_type,
+           int pages, int layers, int kv_heads, int head_dim);
+
+  void append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op);
+  std::vector<Answer> run(const Batch& batch);
+  void copy_page(int from, int to);
+  // How long each op took in the latest pass.
+  std::vector<double> op_seconds();
+
+ private:
+  void check(const Batch& batch) const;
+
+  std::mutex mutex_;
+  Workspace space_;
+  std::vector<std::unique_ptr<Op>> ops_;
+  std::vector<double> op_seconds_;
+};
+
+}  // namespace tilefill

@@ -1,0 +1,35 @@
+// Norm, activation and exponential.
+#pragma once
+
+#include "vector.h"
+
+namespace tilefill {
+namespace {
+
+void rms_norm(const float* x, const float* weight, float eps, int width, float* out) {
+  Floats squares[kTileVectors] = {};
+  for (int i = 0; i < width; i += kTile) {
+    UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      const Floats values = load<Floats>(x + i + v * kLanes);
+      squares[v] = fma(values, values, squares[v]);
+    }
+  }
+  UNROLL for (int v = 1; v < kTileVectors; ++v) squares[0] += squares[v];
+  const float scale = 1.0f / __builtin_sqrtf(sum_of(squares[0]) / width + eps);
+  for (int i = 0; i < width; i += kLanes) store(out + i, load<Floats>(x + i) * scale * load<Floats>(weight + i));
+}
+
+void swiglu(float* gate, const float* up, int count) {
+  for (int i = 0; i < count; i += kLanes) {
+    const Floats x = load<Floats>(gate + i);
+    const Floats decay = exp2_by_table(minimum(x * -kLog2E, splat(120.0f)));
+    store(gate + i, x / (decay + 1.0f) * load<Floats>(up + i));
+  }
+}
+
+void exp2_all(const float* x, int count, float* out) {
+  for (int i = 0; i < count; i += kLanes) store(out + i, exp2_by_table(load<Floats>(x + i)));
+}
+
+}  // namespace
+}  // namespace tilefill

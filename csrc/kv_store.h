@@ -1,0 +1,32 @@
+// The memory behind KV pages. Python decides who owns which page.
+#pragma once
+
+#include <string>
+
+#include "kernels/kernels.h"
+#include "platform.h"
+
+namespace tilefill {
+
+class KvStore {
+ public:
+  KvStore(const std::string& type, int pages, int layers, int heads, int head_dim);
+
+  const KvType type;
+  const int pages, layers, heads, head_dim;
+
+  size_t block_bytes() const { return kv_block_layout(type, head_dim).bytes; }
+  size_t page_bytes() const { return block_bytes() * heads * layers; }
+  uint8_t* block(int page, int layer, int head) const {
+    return memory_.data() + page * page_bytes() + (size_t(layer) * heads + head) * block_bytes();
+  }
+
+  void copy_page(int from, int to);
+  // Copies one position between blocks, bit for bit.
+  void copy_position(const uint8_t* from, int from_offset, uint8_t* to, int to_offset) const;
+
+ private:
+  Pages memory_;
+};
+
+}  // namespace tilefill

@@ -1,0 +1,221 @@
+// Attention over paged KV. A task is one KV head against a band of rows, with all the query heads that share it.
+// It walks the pages in logical order; neighbouring rows that share a page, as forks of one prefix do, read it once.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <numbers>
+#include <span>
+
+#include "../require.h"
+#include "op.h"
+
+namespace tilefill {
+namespace {
+
+constexpr int kBandQueries = 64;
+
+// The Walsh-Hadamard transform of each 32 dimensions. It spreads outliers before rounding to 8 or 4 bits, keeps dot
+// products, and is its own inverse.
+void spread(float* x, int head_dim) {
+  for (int step = 1; step < kTile; step *= 2) {
+    for (int start = 0; start < head_dim; start += 2 * step) {
+      for (int d = start; d < start + step; ++d) {
+        const float a = x[d], b = x[d + step];
+        x[d] = a + b;
+        x[d + step] = a - b;
+      }
+    }
+  }
+  for (int d = 0; d < head_dim; ++d) x[d] *= std::numbers::sqrt2_v<float> / 8;
+}
+
+class Attention : public Op {
+ public:
+  Attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
+            std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window, int output)
+      : space_(space),
+        kv_(space.kv),
+        dim_(kv_.head_dim),
+        layer_(layer),
+        heads_(checked_heads(heads, kv_.heads)),
+        group_(heads / kv_.heads),
+        window_(window),
+        input_(space.buffer(input, (heads + 2 * kv_.heads) * dim_)),
+        output_(space.buffer(output, heads * dim_)),
+        frequencies_(std::move(frequencies)),
+        query_norm_(std::move(query_norm)),
+        key_norm_(std::move(key_norm)) {
+    require(layer >= 0 && layer < kv_.layers && window >= 0, "a layer or window is out of range");
+    require(int(frequencies_.size()) == dim_ / 2, "RoPE needs one frequency for each pair of dimensions");
+    for (const auto* norm : {&query_norm_, &key_norm_}) {
+      require(!*norm || int((*norm)->weight.size()) == dim_, "a norm's size does not match the head");
+    }
+  }
+
+  void run(Pass& pass, const Op* next) override {
+    if (pass.rotations.empty()) fill_rotations(pass);
+    // By head, because neighbouring positions share cache lines, and at 4 bits even bytes.
+    space_.pool.run(kv_.heads, [&](int head, int) { store_head(pass, head); });
+
+    int band_rows = std::max(1, kBandQueries / group_);
+    const auto bands = [&] { return (pass.count() + band_rows - 1) / band_rows; };
+    while (band_rows * group_ > 16 && band_rows > 1 && bands() * kv_.heads < 4 * space_.pool.threads()) band_rows /= 2;
+    const int queries = band_rows * group_;
+    const size_t stride = space_.reserve_thread_memory(kv_.block_bytes() + 4 * queries * (2 * dim_ + kMaxLanes + 3));
+    space_.pool.run(
+        bands() * kv_.heads,
+        [&](int task, int thread) {
+          const int first = task % bands() * band_rows;
+          attend_band(pass, task / bands(), first, std::min(band_rows, pass.count() - first),
+                      space_.thread_memory.data() + thread * stride);
+        },
+        [&](int thread) {
+          if (next) next->prefetch_weights(thread);
+        });
+  }
+
+ private:
+  using Substitutes = std::span<const std::tuple<int, int, int>>;
+
+  static int checked_heads(int heads, int kv_heads) {
+    require(heads > 0 && heads <= 1024 && heads % kv_heads == 0, "heads must be a multiple of the KV heads");
+    return heads;
+  }
+
+  void fill_rotations(Pass& pass) const {
+    pass.rotations.resize(pass.batch.positions.size() * dim_);
+    float* out = pass.rotations.data();
+    for (int position : pass.batch.positions) {
+      for (int pair = 0; pair < dim_ / 2; ++pair) {
+        const float angle = float(position) * frequencies_[pair];
+        out[pair] = std::cos(angle);
+        out[pair + dim_ / 2] = std::sin(angle);
+      }
+      out += dim_;
+    }
+  }
+
+  void prepare(const Pass& pass, int row, int head, const std::optional<Norm>& norm, float scale,
+               float* __restrict out) const {
+    const float* x = input_.row(row) + head * dim_;
+    float normed[kMaxHeadDim];
+    if (norm) {
+      space_.kernels.rms_norm(x, norm->weight.data(), norm->eps, dim_, normed);
+      x = normed;
+    }
+    const int half = dim_ / 2;
+    const float *cos = pass.rotations.data() + size_t(pass.rows[row]) * dim_, *sin = cos + half;
+    for (int d = 0; d < half; ++d) out[d] = (x[d] * cos[d] - x[d + half] * sin[d]) * scale;
+    for (int d = 0; d < half; ++d) out[d + half] = (x[d + half] * cos[d] + x[d] * sin[d]) * scale;
+    if (is_integer(kv_.type)) spread(out, dim_);
+  }
+
+  // Null past the end of the row's table.
+  uint8_t* block(const Batch& batch, int batch_row, int slot, int head) const {
+    const std::vector<int>& table = batch.tables[batch.sequences[batch_row]];
+    const size_t index = slot / kPagePositions;
+    return index < table.size() ? kv_.block(table[index], layer_, head) : nullptr;
+  }
+
+  void store_head(const Pass& pass, int head) const {
+    for (int row = 0; row < pass.count(); ++row) {
+      float key[kMaxHeadDim], value[kMaxHeadDim];
+      prepare(pass, row, heads_ + head, key_norm_, 1.0f, key);
+      std::memcpy(value, input_.row(row) + (heads_ + kv_.heads + head) * dim_, sizeof(float) * dim_);
+      if (is_integer(kv_.type)) spread(value, dim_);
+      const int slot = pass.batch.slots[pass.rows[row]];
+      space_.kernels.store_kv[int(kv_.type)](block(pass.batch, pass.rows[row], slot, head), dim_, slot % kPagePositions,
+                                             key, value);
+    }
+  }
+
+  static Substitutes substitutes_of(const Batch& batch, int batch_row) {
+    return std::ranges::equal_range(batch.substitutes, batch_row, {}, [](auto& entry) { return std::get<0>(entry); });
+  }
+
+  static bool touches(Substitutes substitutes, int base) {
+    return std::ranges::any_of(
+        substitutes, [&](auto& entry) { return std::get<1>(entry) / kPagePositions == base / kPagePositions; });
+  }
+
+  // A private copy with the stand-ins moved to their logical places, so that sums keep their order.
+  void patch(const Batch& batch, Substitutes substitutes, const uint8_t* original, int base, int head,
+             uint8_t* copy) const {
+    std::memcpy(copy, original, kv_.block_bytes());
+    for (const auto& [row, slot, stand_in] : substitutes) {
+      if (slot / kPagePositions != base / kPagePositions) continue;
+      kv_.copy_position(block(batch, row, stand_in, head), stand_in % kPagePositions, copy, slot % kPagePositions);
+    }
+  }
+
+  void attend_band(const Pass& pass, int head, int first_row, int rows, uint8_t* memory) const {
+    const Batch& batch = pass.batch;
+    const int* batch_rows = pass.rows.data() + first_row;
+    const int count = rows * group_;
+    float* queries = reinterpret_cast<float*>(memory + kv_.block_bytes());
+    float *outputs = queries + count * dim_, *sums = outputs + count * dim_, *maxima = sums + count * kMaxLanes;
+    int *first = reinterpret_cast<int*>(maxima + count), *end = first + count;
+    std::fill(outputs, maxima, 0.0f);
+    std::fill_n(maxima, count, kLowest);
+
+    Substitutes substitutes[kBandQueries];
+    const float scale = std::numbers::log2e_v<float> / std::sqrt(float(dim_));
+    for (int row = 0; row < rows; ++row) {
+      substitutes[row] = substitutes_of(batch, batch_rows[row]);
+      for (int member = 0, query = row * group_; member < group_; ++member, ++query) {
+        prepare(pass, first_row + row, head * group_ + member, query_norm_, scale, queries + query * dim_);
+        first[query] = window_ ? std::max(0, batch.positions[batch_rows[row]] - window_ + 1) : 0;
+        end[query] = batch.visible[batch_rows[row]];
+      }
+    }
+
+    const int lowest = *std::min_element(first, first + count), highest = *std::max_element(end, end + count);
+    for (int base = lowest / kPagePositions * kPagePositions; base < highest; base += kPagePositions) {
+      for (int row = 0, run_end; row < rows; row = run_end) {
+        const uint8_t* shared = block(batch, batch_rows[row], base, head);
+        run_end = row + 1;
+        if (!shared) continue;
+        const uint8_t* next = block(batch, batch_rows[row], base + kPagePositions, head);
+        if (touches(substitutes[row], base)) {
+          patch(batch, substitutes[row], shared, base, head, memory);
+          shared = memory;
+        }
+        while (run_end < rows && block(batch, batch_rows[run_end], base, head) == shared &&
+               !touches(substitutes[run_end], base)) {
+          ++run_end;
+        }
+        const int query = row * group_;
+        const Softmax state{queries + query * dim_,   first + query,         end + query, maxima + query,
+                            sums + query * kMaxLanes, outputs + query * dim_};
+        space_.kernels.attend[int(kv_.type)](shared, next ? next : shared, dim_, base, state, (run_end - row) * group_);
+      }
+    }
+
+    for (int query = 0; query < count; ++query) {
+      float sum = 0;
+      for (int lane = 0; lane < kMaxLanes; ++lane) sum += sums[query * kMaxLanes + lane];
+      float* out = output_.row(first_row + query / group_) + (head * group_ + query % group_) * dim_;
+      const float inverse = 1.0f / sum;
+      for (int d = 0; d < dim_; ++d) out[d] = outputs[query * dim_ + d] * inverse;
+      if (is_integer(kv_.type)) spread(out, dim_);
+    }
+  }
+
+  Workspace& space_;
+  const KvStore& kv_;
+  const int dim_, layer_, heads_, group_, window_;
+  const Buffer &input_, &output_;
+  const std::vector<float> frequencies_;
+  const std::optional<Norm> query_norm_, key_norm_;
+};
+
+}  // namespace
+
+std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
+                                   std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window,
+                                   int output) {
+  return std::make_unique<Attention>(space, input, layer, heads, std::move(frequencies), std::move(query_norm),
+                                     std::move(key_norm), window, output);
+}
+
+}  // namespace tilefill

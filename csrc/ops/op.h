@@ -1,0 +1,74 @@
+// The ops that a pass is made of. Each checks its shapes when it is built, so that running it cannot go out of bounds.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "../batch.h"
+#include "../kv_store.h"
+#include "../matrix.h"
+#include "../platform.h"
+#include "../thread_pool.h"
+
+namespace tilefill {
+
+// Activations: a row of floats for each row of the pass.
+struct Buffer {
+  int width;
+  Pages memory;
+  float* row(int index) const { return memory.data<float>() + size_t(index) * width; }
+};
+
+struct Norm {
+  std::vector<float> weight;
+  float eps;
+};
+
+// What the ops of one executor share.
+struct Workspace {
+  const Kernels& kernels;
+  ThreadPool pool;
+  KvStore kv;
+  std::vector<Buffer> buffers;
+  // Grown on demand, and shared because ops run one at a time.
+  Pages quantized_inputs, float_inputs, thread_memory;
+
+  Buffer& buffer(int index, int width);
+  // Gives each thread at least this many bytes, and returns the distance between two threads' areas.
+  size_t reserve_thread_memory(size_t bytes);
+};
+
+struct Pass {
+  const Batch& batch;
+  // The batch rows that the buffers hold: all of them, until those that want no answer are dropped.
+  std::vector<int> rows;
+  std::vector<Answer> answers;
+  // Cosines, then sines, for each batch row; filled by the first op that needs them.
+  std::vector<float> rotations;
+
+  int count() const { return int(rows.size()); }
+};
+
+class Op {
+ public:
+  virtual ~Op() = default;
+  // `next` is the next op that reads weights, if any. Threads with nothing left to do prefetch them.
+  virtual void run(Pass& pass, const Op* next) = 0;
+  virtual bool streams_weights() const { return false; }
+  virtual void prefetch_weights(int /*thread*/) const {}
+};
+
+std::unique_ptr<Op> make_embed(Workspace& space, Matrix table, int output);
+// output (+)= norm(input) times the matrices, side by side, plus the bias.
+std::unique_ptr<Op> make_project(Workspace& space, int input, std::optional<Norm> norm, std::vector<Matrix> matrices,
+                                 std::optional<std::vector<float>> bias, int output, bool accumulate);
+std::unique_ptr<Op> make_gated(Workspace& space, int input, Norm norm, Matrix gate, Matrix up, int output);
+// The input holds queries, keys and values side by side. Keys and values are stored before any row attends.
+std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
+                                   std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window,
+                                   int output);
+std::unique_ptr<Op> make_keep_queried(Workspace& space, std::vector<int> buffers);
+std::unique_ptr<Op> make_head(Workspace& space, int input, Norm norm, Matrix matrix);
+
+}  // namespace tilefill

@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+CORE := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
+INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/python --editable
+
+.PHONY: demo test lint format
+
+demo: .venv/installed
+	$(BIN)/tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3"
+	$(BIN)/tilefill run demo-diffusion -p "What is the capital of France?"
+
+test: .venv/installed-dev
+	$(BIN)/pytest
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+	$(BIN)/lint-imports
+
+format: .venv/installed-dev
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(shell find csrc tests -name '*.h' -o -name '*.cpp')
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed: $(CORE) | $(BIN)/pip
+	@echo "Installing tilefill into .venv; compiling its core takes a minute or two."
+	$(INSTALL) .
+	@touch $@
+
+.venv/installed-dev: $(CORE) | $(BIN)/pip
+	$(INSTALL) '.[dev]'
+	@touch $@ .venv/installed

@@ -1,0 +1,74 @@
+"""The C++ core. Every argument is checked: a bad one raises ValueError or TypeError."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+_Floats: TypeAlias = NDArray[np.float32]
+_Norm: TypeAlias = tuple[_Floats, float]
+# row, temperature, noise key, tempered, banned tokens, top, target (-1 for none), logits
+_Query: TypeAlias = tuple[int, float, int, bool, Sequence[int], int, int, bool]
+
+class Matrix:
+    def __init__(self, data: NDArray[np.uint8], format: str, outputs: int, inputs: int) -> None: ...
+
+class Executor:
+    def __init__(
+        self,
+        kernels: str,
+        threads: int,
+        buffer_widths: Sequence[int],
+        kv_type: str,
+        pages: int,
+        layers: int,
+        kv_heads: int,
+        head_dim: int,
+    ) -> None: ...
+    def add_embed(self, table: Matrix, output: int, /) -> None: ...
+    def add_project(
+        self,
+        input: int,
+        norm: _Norm | None,
+        matrices: Sequence[Matrix],
+        bias: _Floats | None,
+        output: int,
+        accumulate: bool,
+    ) -> None: ...
+    def add_gated(self, input: int, norm: _Norm, gate: Matrix, up: Matrix, output: int, /) -> None: ...
+    def add_attention(
+        self,
+        input: int,
+        layer: int,
+        heads: int,
+        frequencies: Sequence[float],
+        query_norm: _Norm | None,
+        key_norm: _Norm | None,
+        window: int,
+        output: int,
+    ) -> None: ...
+    def add_keep_queried(self, buffers: Sequence[int], /) -> None: ...
+    def add_head(self, input: int, norm: _Norm, matrix: Matrix, /) -> None: ...
+    def run(
+        self,
+        tokens: Sequence[int],
+        positions: Sequence[int],
+        slots: Sequence[int],
+        visible: Sequence[int],
+        sequences: Sequence[int],
+        tables: Sequence[Sequence[int]],
+        substitutes: Sequence[tuple[int, int, int]],
+        queries: Sequence[_Query],
+        /,
+    ) -> list[tuple[Any, ...]]:
+        """One pass, without the GIL. Returns the fields of `step.Answer` for each query."""
+    def copy_page(self, source: int, target: int, /) -> None: ...
+    def op_seconds(self) -> list[float]: ...
+
+def search_scales(
+    weights: _Floats, importance: _Floats, bits: int, with_minimum: bool
+) -> tuple[NDArray[np.uint8], _Floats, _Floats]: ...
+def supported_kernels() -> list[str]: ...
+def read_bytes_per_second(kernels: str, threads: int, size: int, repeats: int, /) -> float: ...
+def multiply_adds_per_second(kernels: str, threads: int, /) -> float: ...

@@ -1,0 +1,47 @@
+"""What the engine asks of a back end."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from tilefill.graph.ops import Graph
+from tilefill.graph.spec import ModelSpec
+from tilefill.step import PAGE_SLOTS, Answer, Query
+
+KV_BITS = {"f16": 16, "q8": 8, "q4": 4, "f32": 32}
+
+
+def kv_page_bytes(spec: ModelSpec, kv: str) -> int:
+    """The integer types add a float scale to each key and each value of each head."""
+    vector = spec.head_dim * KV_BITS[kv] // 8 + 4 * (KV_BITS[kv] <= 8)
+    return 2 * vector * spec.kv_heads * spec.layers * PAGE_SLOTS
+
+
+@dataclass(slots=True)
+class Batch:
+    """Steps merged into one pass. The fields are those of `Step`, with one entry for each row."""
+
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    visible: list[int] = field(default_factory=list)
+    sequences: list[int] = field(default_factory=list)
+    """Indexes into `tables`."""
+    tables: list[list[int]] = field(default_factory=list)
+    """Slot s of a sequence lies in page table[s // 32]."""
+    substitutes: list[tuple[int, int, int]] = field(default_factory=list)
+    queries: list[Query] = field(default_factory=list)
+
+
+class Backend(Protocol):
+    graph: Graph
+    device: str
+    kernel: str
+    pages: int
+
+    def run(self, batch: Batch) -> list[Answer]:
+        """One pass. Running the same batch again does no harm."""
+
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def op_seconds(self) -> list[float]:
+        """How long each of the graph's ops took in the latest pass."""

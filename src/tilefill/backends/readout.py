@@ -1,0 +1,99 @@
+"""From a row of logits to an Answer: the definition that the native head follows, and the filters that it lacks."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.step import Answer, Query, Sampling
+
+Tokens = NDArray[np.intp]
+Scores = NDArray[np.float64]
+
+
+def gumbel_noise(key: int, tokens: Tokens) -> Scores:
+    """The same hash as `noise_bits` in csrc/kernels/kernels.h."""
+    bits = tokens.astype(np.uint32)
+    for half in (key & 0xFFFFFFFF, key >> 32):
+        bits = bits ^ np.uint32(half)
+        bits = (bits ^ bits >> 16) * np.uint32(0x21F0AAAD)
+        bits = (bits ^ bits >> 15) * np.uint32(0x735A2D97)
+        bits ^= bits >> 15
+    noise: Scores = -np.log(-np.log1p(-(bits + 0.5) * 2.0**-32))
+    return noise
+
+
+def filters_matter(sampling: Sampling) -> bool:
+    """No filter removes the best token, so a greedy row notices them only in tempered probabilities."""
+    filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
+    return filtered and (sampling.temperature > 0 or sampling.tempered)
+
+
+def answer_from_logits(logits: NDArray[np.float32], query: Query) -> Answer:
+    sampling = query.sampling
+    if not np.isfinite(logits).all():
+        return Answer(0, np.nan, np.nan, np.nan)
+    scores = logits.astype(np.float64)
+    if sampling.repetition_penalty != 1:
+        seen = np.unique(np.asarray(query.history, np.intp))
+        scores[seen] *= np.where(scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
+    logprobs = _log_softmax(scores / (sampling.temperature or 1) if sampling.tempered else scores)
+    allowed = np.delete(np.arange(len(scores)), sampling.banned)
+    top = _best(allowed, logprobs[allowed], query.top)
+    answer = Answer(
+        0,
+        0.0,
+        *_entropy_and_margin(logprobs),
+        target_logprob=0.0 if query.target is None else float(logprobs[query.target]),
+        top_tokens=top.tolist(),
+        top_logprobs=logprobs[top].tolist(),
+        logits=logits if query.logits else None,
+    )
+    candidates = _best(allowed, logprobs[allowed], sampling.top_k) if sampling.top_k else allowed
+    return choose_among(candidates, logprobs[candidates], query, answer)
+
+
+def choose_among(tokens: Tokens, logprobs: Scores, query: Query, answer: Answer) -> Answer:
+    """Complete an answer from the candidates that top-k left, with their log-probabilities as the query reports them."""
+    sampling = query.sampling
+    scores = logprobs if sampling.tempered else logprobs / (sampling.temperature or 1)
+    if filters_matter(sampling):
+        kept = _survivors(scores, sampling)
+        tokens, logprobs, scores = tokens[kept], logprobs[kept], scores[kept]
+        if sampling.tempered:
+            logprobs = _log_softmax(scores)
+            entropy, margin = _entropy_and_margin(logprobs)
+            answer = answer._replace(entropy=entropy, margin=margin)
+    chosen = np.argmax(scores + gumbel_noise(query.noise_key, tokens) if sampling.temperature else scores)
+    return answer._replace(token=int(tokens[chosen]), confidence=float(np.exp(logprobs[chosen])))
+
+
+def _survivors(scores: Scores, sampling: Sampling) -> Tokens:
+    odds = np.exp(scores - scores.max())
+    total = odds.sum()
+    # Tokens below this floor hold less than 1 - top_p between them, so they need no sorting.
+    floor = min(1.0, max(sampling.min_p, (1 - sampling.top_p) * total / len(odds)))
+    kept = np.flatnonzero(odds >= floor)
+    if sampling.top_p == 1:
+        return kept
+    kept = kept[np.argsort(-odds[kept], kind="stable")]
+    return kept[: np.searchsorted(np.cumsum(odds[kept]), sampling.top_p * total) + 1]
+
+
+def _best(tokens: Tokens, scores: Scores, count: int) -> Tokens:
+    """Best first; of equals, the lowest token first."""
+    if count == 0:
+        return tokens[:0]
+    count = min(count, len(scores))
+    kept = np.flatnonzero(scores >= np.partition(scores, -count)[-count])
+    return tokens[kept[np.argsort(-scores[kept], kind="stable")[:count]]]
+
+
+def _log_softmax(scores: Scores) -> Scores:
+    shifted = scores - scores.max()
+    logprobs: Scores = shifted - np.log(np.exp(shifted).sum())
+    return logprobs
+
+
+def _entropy_and_margin(logprobs: Scores) -> tuple[float, float]:
+    probabilities = np.exp(logprobs)
+    second, best = np.partition(np.append(probabilities, 0.0), -2)[-2:]
+    return float(-(probabilities * logprobs).sum()), float(best - second)

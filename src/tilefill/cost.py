@@ -1,0 +1,85 @@
+"""The one question that every policy asks: what do n rows cost here?"""
+
+import json
+import math
+from bisect import bisect_left
+from dataclasses import asdict, dataclass
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tilefill.errors import InvalidOption
+from tilefill.files import read_json, write_atomically
+
+_FORMAT, _VERSION = "tilefill-cost-table", 1
+_COLUMNS = ("body_seconds", "head_seconds", "context_seconds")
+
+
+@dataclass(frozen=True)
+class CostTable:
+    """Seconds for a pass at a few row counts. See docs/formats.md."""
+
+    device: str
+    source: str
+    rows: tuple[int, ...]
+    body_seconds: tuple[float, ...]
+    head_seconds: tuple[float, ...]
+    """For that many rows with a query."""
+    context_seconds: tuple[float, ...]
+    """For each position that those rows attend to."""
+    stepped: bool = False
+    """The device runs fixed buckets, so a row count costs as much as the next listed one."""
+
+    def seconds(self, rows: int, context: int = 0, queries: int | None = None) -> float:
+        """The time of one pass. Every row has a query unless `queries` says otherwise."""
+        head = self._at(self.head_seconds, rows if queries is None else queries)
+        return self._at(self.body_seconds, rows) + head + context * self._at(self.context_seconds, rows)
+
+    def _at(self, column: tuple[float, ...], rows: int) -> float:
+        if rows == 0:
+            return 0.0
+        if rows > self.rows[-1]:
+            whole, rest = divmod(rows, self.rows[-1])
+            return whole * column[-1] + self._at(column, rest) if self.stepped else column[-1] * rows / self.rows[-1]
+        above = bisect_left(self.rows, rows)
+        if self.stepped or above == 0:
+            return column[above]
+        share = (rows - self.rows[above - 1]) / (self.rows[above] - self.rows[above - 1])
+        return column[above - 1] + share * (column[above] - column[above - 1])
+
+    def to_json(self) -> dict[str, Any]:
+        return {"format": _FORMAT, "version": _VERSION, **asdict(self)}
+
+    def save(self, path: Path) -> None:
+        write_atomically(path, json.dumps(self.to_json(), indent=2) + "\n")
+
+    @classmethod
+    def load(cls, path: Path) -> "CostTable":
+        fields = read_json(path, error=InvalidOption)
+        if problem := _problem(fields):
+            raise InvalidOption(f"{path}: {problem}; `tilefill info MODEL --save-profile FILE` writes a sound table")
+        body, head, context = (tuple(fields.get(name, [0.0] * len(fields["rows"]))) for name in _COLUMNS)
+        device, source = str(fields.get("device", path.stem)), str(fields.get("source", "simulated"))
+        return cls(device, source, tuple(fields["rows"]), body, head, context, fields.get("stepped", False))
+
+
+def _problem(fields: dict[str, Any]) -> str | None:
+    if fields.get("format") != _FORMAT:
+        return "not a cost table"
+    if fields.get("version") != _VERSION:
+        return f"cost table version {fields.get('version')!r} is not known to this release"
+    if unknown := fields.keys() - {"format", "version", "device", "source", "rows", "stepped", *_COLUMNS}:
+        return f"unknown key {min(unknown)!r}"
+    rows = fields.get("rows")
+    counts = isinstance(rows, list) and rows and all(type(count) is int for count in rows)
+    if not (isinstance(rows, list) and counts and all(low < high for low, high in pairwise([0, *rows]))):
+        return "'rows' must be a rising list of positive whole numbers"
+    for name in _COLUMNS:
+        column = fields.get(name, None if name == "body_seconds" else [0] * len(rows))
+        if not isinstance(column, list) or len(column) != len(rows):
+            return f"{name!r} must have one entry for each of 'rows'"
+        if not all(type(seconds) in (int, float) and 0 <= seconds < math.inf for seconds in column):
+            return f"{name!r} must hold finite numbers that are not negative"
+    if min(fields["body_seconds"]) == 0:
+        return "'body_seconds' must be above zero"
+    return None if isinstance(fields.get("stepped", False), bool) else "'stepped' must be true or false"

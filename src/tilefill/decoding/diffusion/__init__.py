@@ -1,0 +1,1 @@
+"""Masked-diffusion decoding: a canvas of masks that each pass fills in a little more."""

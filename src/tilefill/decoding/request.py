@@ -1,0 +1,31 @@
+"""What a decoder is given."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilefill.cost import CostTable
+from tilefill.graph.spec import DiffusionRules
+from tilefill.step import Emit, Query, Sampling, Step, noise_key
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: list[int]
+    max_tokens: int
+    sampling: Sampling
+    seed: int
+    stop_tokens: frozenset[int]
+    cost: CostTable
+    """Fixed when the model loads, so that a run can be repeated."""
+    rules: DiffusionRules | None = None
+    """None for a left-to-right model."""
+
+    def query(self, row: int, position: int, history: Sequence[int] = (), step: int = 0) -> Query:
+        """Ask `row` to choose the token at `position`, with the user's sampling options and seed."""
+        key = noise_key(self.seed, position, step) if self.sampling.temperature else 0
+        return Query(row, self.sampling, key, history=history)
+
+
+Decoding = Generator[Step | list[Step] | Emit, Any, None]
+Decoder = Callable[[Request], Decoding]

@@ -1,0 +1,215 @@
+"""The scheduler. It has no thread of its own: a caller that is waiting runs passes for every job, one at a time."""
+
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any, NamedTuple
+
+from tilefill.backends.base import Backend, Batch
+from tilefill.cost import CostTable
+from tilefill.engine.job import Job
+from tilefill.engine.pages import PagePool
+from tilefill.engine.prefix_cache import PrefixCache
+from tilefill.engine.work import Work
+from tilefill.errors import OutOfMemory, TilefillError
+from tilefill.step import Answer, Emit
+from tilefill.trace import TraceWriter
+
+MAX_ACTIVE_JOBS = 64
+_RESPONSIVE_SECONDS = 0.5
+_PASS_ROWS = (32, 64, 128, 256)
+
+
+def pass_rows_for(cost: CostTable) -> int:
+    """The smallest pass whose rows are about as cheap as rows get, or a larger one that is still brief."""
+    per_row = {rows: cost.seconds(rows, queries=1) / rows for rows in _PASS_ROWS}
+    efficient = min(rows for rows in _PASS_ROWS if per_row[rows] <= 1.02 * min(per_row.values()))
+    return max([efficient, *(rows for rows in _PASS_ROWS if per_row[rows] * rows <= _RESPONSIVE_SECONDS)])
+
+
+class _Share(NamedTuple):
+    """The part of a pass that one step has."""
+
+    job: Job
+    work: Work
+    rows: int
+    queries: int
+
+
+class Engine:
+    def __init__(self, backend: Backend, pass_rows: int, cached_pages: int, trace: TraceWriter | None = None) -> None:
+        self.backend, self.pass_rows, self.trace = backend, pass_rows, trace
+        self.pool = PagePool(backend.pages, backend.copy_page)
+        self.prefix_cache = PrefixCache(self.pool, cached_pages)
+        self._waiting: deque[Job] = deque()
+        self._active: list[Job] = []
+        self._numbers = count()
+        self._turn = threading.Condition()
+        self._driving = self._closed = False
+
+    def submit(self, job: Job) -> Job:
+        job.number = next(self._numbers)
+        self._waiting.append(job)
+        return job
+
+    def run(self, job: Job) -> None:
+        """Run one job to its end."""
+        self.submit(job)
+        try:
+            self.wait(lambda: job.finished)
+        finally:
+            self.cancel(job)
+        if job.error:
+            raise job.error
+
+    def wait(self, ready: Callable[[], bool]) -> None:
+        """Run passes, or let another waiting thread run them, until `ready()`."""
+        while not ready():
+            with self._driver(ready) as driving:
+                if driving:
+                    self._advance()
+
+    def cancel(self, job: Job) -> None:
+        """Never blocks: if a pass is under way, its end frees the job's pages."""
+        job.cancelled = True
+        with self._driver(lambda: job.finished or self._driving) as driving:
+            if driving:
+                self._reap()
+
+    def close(self) -> None:
+        self._closed = True
+        with self._driver(lambda: False):
+            self._reap()
+            if self.trace:
+                self.trace.close()
+
+    @contextmanager
+    def _driver(self, no_need: Callable[[], bool]) -> Iterator[bool]:
+        """Become the one thread that may touch the engine's state, unless the need passes first."""
+        driving = False
+        try:
+            with self._turn:
+                self._turn.wait_for(lambda: no_need() or not self._driving)
+                if not no_need():
+                    driving = self._driving = True
+            yield driving
+        finally:
+            if driving:
+                with self._turn:
+                    self._driving = False
+                    self._turn.notify_all()
+
+    def _advance(self) -> None:
+        self._reap()
+        self._admit()
+        self._resume_jobs()
+        batch = Batch()
+        if shares := self._fill(batch):
+            self._run(batch, shares)
+            self._resume_jobs()
+        self._reap()
+
+    def _reap(self) -> None:
+        for job in [*self._active, *self._waiting.copy()]:
+            if self._closed:
+                self._finish(job, TilefillError("the model is closed; load it again"))
+            elif job.cancelled:
+                self._finish(job)
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._active) < MAX_ACTIVE_JOBS:
+            if self._active and sum(job.pages for job in (*self._active, self._waiting[0])) > self.pool.capacity:
+                return
+            self._active.append(self._waiting.popleft())
+
+    def _resume_jobs(self) -> None:
+        for job in list(self._active):
+            if any(work.remaining for work in job.work):
+                continue
+            try:
+                if not job.resume(self.pool, self.prefix_cache, self.backend.graph.spec.vocab, self._trace_emit):
+                    self._finish(job)
+            except Exception as error:
+                self._finish(job, error)
+            except BaseException:
+                # Ctrl-C has killed this decoder, which may be another thread's.
+                self._finish(job, TilefillError("the request was interrupted; send it again"))
+                raise
+
+    def _fill(self, batch: Batch) -> list[_Share]:
+        shares: list[_Share] = []
+        for job, work in [(job, work) for job in self._active for work in job.work if work.remaining]:
+            room = self.pass_rows - len(batch.tokens)
+            rows = min(room, work.remaining) if work.is_causal else work.remaining
+            if job.finished or (shares and not 0 < rows <= room):
+                continue
+            try:
+                self.pool.make_writable(work.sequence, work.slots[work.done : work.done + rows])
+            except OutOfMemory as error:
+                # The batch may already name pages that this frees, so the next pass starts afresh.
+                self._finish(job, error)
+                return []
+            shares.append(_Share(job, work, rows, work.add_to(batch, rows)))
+        return shares
+
+    def _run(self, batch: Batch, shares: list[_Share]) -> None:
+        served = dict.fromkeys(share.job for share in shares)
+        try:
+            started = time.perf_counter()
+            answers = self.backend.run(batch)
+            seconds = time.perf_counter() - started
+            remaining = iter(answers)
+            parts = [[next(remaining) for _ in range(share.queries)] for share in shares]
+            if self.trace:
+                self.trace.write({"seconds": seconds, "steps": list(map(_step_record, shares, parts))})
+        except Exception as error:
+            too_large = OutOfMemory(f"a pass of {len(batch.tokens)} rows does not fit in memory; use a shorter prompt")
+            for job in served:
+                self._finish(job, too_large if isinstance(error, MemoryError) else error)
+            return
+        # Those just served go last, so that a step too large to share a pass still gets its turn.
+        self._active.sort(key=served.__contains__)
+        for job in served:
+            job.passes += 1
+        for (job, work, rows, _), part in zip(shares, parts, strict=True):
+            if job.finished:
+                continue
+            job.rows += rows
+            if any(math.isnan(answer.confidence + answer.entropy) for answer in part):
+                self._finish(job, TilefillError("the model produced NaN logits; check its weights, or try quant='f32'"))
+            else:
+                work.record(rows, part)
+
+    def _finish(self, job: Job, error: BaseException | None = None) -> None:
+        job.error = error
+        try:
+            job.release(self.pool, self.prefix_cache)
+        finally:
+            (self._active if job in self._active else self._waiting).remove(job)
+            job.finished = True
+
+    def _trace_emit(self, job: Job, emit: Emit) -> None:
+        if self.trace and emit.tokens:
+            self.trace.write({"request": job.number, "emitted": [int(token) for token in emit.tokens]})
+
+
+def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:
+    work = share.work
+    rows = slice(work.done, work.done + share.rows)
+    queries = work.step.queries[len(work.answers) :][: share.queries]
+    return {
+        "request": share.job.number,
+        "sequence": work.step.sequence,
+        "tokens": work.tokens[rows],
+        "positions": work.positions[rows],
+        "slots": work.slots[rows],
+        "visible": work.visible[rows],
+        "substitutes": [list(entry) for entry in work.step.substitutes],
+        "queried": [query.row - work.done for query in queries],
+        "chosen": [answer.token for answer in answers],
+        "confidence": [None if math.isnan(answer.confidence) else round(answer.confidence, 6) for answer in answers],
+    }

@@ -1,0 +1,82 @@
+"""One decoder at work: its KV sequences, its pending steps and its counts."""
+
+from collections import defaultdict
+from collections.abc import Callable, Generator
+from typing import Any
+
+from tilefill.engine.pages import KvSequence, PagePool
+from tilefill.engine.prefix_cache import PrefixCache
+from tilefill.engine.work import Work
+from tilefill.errors import InvalidOption
+from tilefill.step import Emit, Fork, Step
+
+
+class Job:
+    def __init__(
+        self,
+        decoder: Generator[Step | list[Step] | Emit, Any, None],
+        pages: int,
+        deliver: Callable[[Emit], bool] = lambda _emit: True,
+        *,
+        use_prefix_cache: bool = True,
+    ) -> None:
+        """The job waits until `pages` can be set aside for it. `deliver` returns whether it wants more tokens."""
+        self.pages = pages
+        self.number = 0
+        self.passes = self.rows = self.cached_tokens = 0
+        self.cancelled = self.finished = False
+        self.error: BaseException | None = None
+        self.work: list[Work] = []
+        self._decoder, self._deliver, self._use_prefix_cache = decoder, deliver, use_prefix_cache
+        self._sequences: defaultdict[int, KvSequence] = defaultdict(KvSequence)
+        self._yielded_list = False
+
+    def resume(self, pool: PagePool, cache: PrefixCache, vocab: int, on_emit: Callable[["Job", Emit], None]) -> bool:
+        """Send the decoder its answers and take its next steps. Returns whether it has any."""
+        answers = [work.answers for work in self.work]
+        try:
+            message = self._decoder.send((answers if self._yielded_list else answers[0]) if answers else None)
+            while isinstance(message, Emit):
+                on_emit(self, message)
+                if not self._deliver(message):
+                    return False
+                message = next(self._decoder)
+        except StopIteration:
+            return False
+        self._yielded_list = isinstance(message, list)
+        steps = message if isinstance(message, list) else [message]
+        if not steps or not all(isinstance(step, Step) for step in steps):
+            raise InvalidOption(f"the decoder yielded {message!r:.40}; yield a Step, a list of steps or an Emit")
+        if len({step.sequence for step in steps}) < len(steps):
+            raise InvalidOption("the decoder yielded two steps for one sequence; join them, or fork the sequence")
+        for step in steps:
+            self._edit(step, pool)
+        self.work = [self._begin(step, cache, vocab) for step in steps]
+        return True
+
+    def release(self, pool: PagePool, cache: PrefixCache) -> None:
+        if self._use_prefix_cache and self.error is None and 0 in self._sequences:
+            cache.remember(self._sequences[0])
+        while self._sequences:
+            pool.truncate(self._sequences.popitem()[1], 0)
+        self.work = []
+        self._decoder.close()
+
+    def _edit(self, step: Step, pool: PagePool) -> None:
+        for edit in step.edits:
+            if isinstance(edit, Fork):
+                copy = pool.fork(self._sequences[edit.source])
+                pool.truncate(self._sequences[edit.sequence], 0)
+                self._sequences[edit.sequence] = copy
+            else:
+                pool.truncate(self._sequences[edit.sequence], max(edit.length, 0))
+
+    def _begin(self, step: Step, cache: PrefixCache, vocab: int) -> Work:
+        work = Work(step, self._sequences[step.sequence], vocab)
+        if self._use_prefix_cache and work.is_causal and work.sequence.length == 0:
+            # A row with a query has to run, and so does at least one row.
+            skippable = step.queries[0].row if step.queries else work.rows - 1
+            work.sequence = self._sequences[step.sequence] = cache.recall(work.tokens[:skippable])
+            work.done = work.sequence.length
+            self.cached_tokens += work.done
+        return work

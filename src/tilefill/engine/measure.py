@@ -1,0 +1,50 @@
+"""Measures a back end's cost table."""
+
+from itertools import accumulate
+
+import numpy as np
+
+from tilefill.backends.base import Backend, Batch
+from tilefill.cost import CostTable
+from tilefill.graph.ops import Attention, Head
+from tilefill.step import Query, pages_for
+
+_ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
+_CONTEXT = _ROWS[-1]
+MEASURING_PAGES = pages_for(_CONTEXT)
+# Large models get fewer repeats and row counts: a first load should not take minutes.
+_SECONDS_A_COUNT, _LONGEST_PASS, _REPEATS = 0.4, 1.0, 7
+
+
+def measure_costs(backend: Backend, device: str) -> CostTable:
+    """Overwrites the first KV pages, so it must run before any request does."""
+    kinds = np.array([{Head: 1, Attention: 2}.get(type(op), 0) for op in backend.graph.ops])
+    for page in range(MEASURING_PAGES):
+        backend.copy_page(0, page)  # untouched memory reads faster than real pages do
+    backend.run(_batch(1, backend.graph.spec.vocab))
+    measured = []
+    for rows in _ROWS:
+        samples: list[np.ndarray] = []
+        while len(samples) < _REPEATS and np.sum(samples) < _SECONDS_A_COUNT:
+            backend.run(_batch(rows, backend.graph.spec.vocab))
+            samples.append(np.bincount(kinds, backend.op_seconds()))
+        measured.append(np.min(samples, axis=0) / (1, 1, _CONTEXT))
+        if rows >= 32 and min(map(sum, samples)) > _LONGEST_PASS:
+            break
+    # More rows never cost less; a sample that says so was disturbed.
+    columns = (tuple(accumulate(column[::-1], min))[::-1] for column in np.transpose(measured).tolist())
+    body, head, context = columns
+    return CostTable(device, "measured", _ROWS[: len(measured)], body, head, context)
+
+
+def _batch(rows: int, vocab: int) -> Batch:
+    positions = list(range(_CONTEXT - rows, _CONTEXT))
+    return Batch(
+        tokens=[position % vocab for position in positions],
+        positions=positions,
+        slots=positions,
+        visible=[_CONTEXT] * rows,
+        sequences=[0] * rows,
+        tables=[list(range(MEASURING_PAGES))],
+        queries=[Query(row) for row in range(rows)],
+    )

@@ -1,0 +1,72 @@
+"""The one KV store: pages with reference counts, forked by copy-on-write and truncated for free."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from tilefill.errors import OutOfMemory
+from tilefill.step import PAGE_SLOTS, pages_for
+
+
+@dataclass(eq=False, slots=True)
+class KvSequence:
+    pages: list[int] = field(default_factory=list)
+    length: int = 0
+    """Slots below this have been written."""
+    causal_tokens: list[int] = field(default_factory=list)
+    """The leading tokens whose KV depends on nothing after them, so that another request can reuse it."""
+
+
+class PagePool:
+    def __init__(self, capacity: int, copy_page: Callable[[int, int], None]) -> None:
+        self.capacity = capacity
+        self.reclaim: Callable[[], bool] = lambda: False
+        """Asked to release pages when none is free. Returns whether it had anything to release."""
+        self._copy_page = copy_page
+        self._references: list[int] = []
+        # Lowest first, so that memory which has never been touched stays so.
+        self._free: list[int] = []
+
+    @property
+    def in_use(self) -> int:
+        return len(self._references) - len(self._free)
+
+    def fork(self, source: KvSequence) -> KvSequence:
+        for page in source.pages:
+            self._references[page] += 1
+        return KvSequence(list(source.pages), source.length, list(source.causal_tokens))
+
+    def truncate(self, sequence: KvSequence, length: int) -> None:
+        while len(sequence.pages) > pages_for(length):
+            self._release(sequence.pages.pop())
+        sequence.length = min(sequence.length, length)
+        del sequence.causal_tokens[length:]
+
+    def make_writable(self, sequence: KvSequence, slots: Iterable[int]) -> None:
+        """Give the sequence pages of its own for these slots."""
+        for index in sorted({slot // PAGE_SLOTS for slot in slots}):
+            while index >= len(sequence.pages):
+                sequence.pages.append(self._allocate())
+            if self._references[shared := sequence.pages[index]] > 1:
+                own = self._allocate()
+                self._copy_page(shared, own)
+                sequence.pages[index] = own
+                self._release(shared)
+
+    def _allocate(self) -> int:
+        while self.in_use == self.capacity:
+            if not self.reclaim():
+                raise OutOfMemory(
+                    f"all {self.capacity} KV pages are in use; run fewer requests at once, or use kv='q8'"
+                )
+        if not self._free:
+            self._references.append(1)
+            return len(self._references) - 1
+        page = heapq.heappop(self._free)
+        self._references[page] = 1
+        return page
+
+    def _release(self, page: int) -> None:
+        self._references[page] -= 1
+        if self._references[page] == 0:
+            heapq.heappush(self._free, page)

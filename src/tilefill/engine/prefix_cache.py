@@ -1,0 +1,56 @@
+"""Keeps the causal KV of recent requests, so that the next turn of a chat starts where the last one ended."""
+
+from collections.abc import Sequence
+
+from tilefill.engine.pages import KvSequence, PagePool
+
+_MAX_ENTRIES = 32
+
+
+def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
+
+
+class PrefixCache:
+    """Entries are forks, matched by their tokens. Copy-on-write keeps them unchanged."""
+
+    def __init__(self, pool: PagePool, max_pages: int) -> None:
+        self._pool, self._max_pages = pool, max_pages
+        self._entries: list[KvSequence] = []  # least recently used first
+        pool.reclaim = self.evict
+
+    def remember(self, sequence: KvSequence) -> None:
+        if not (tokens := sequence.causal_tokens):
+            return
+        entry = self._pool.fork(sequence)
+        self._pool.truncate(entry, len(tokens))
+        for outgrown in [old for old in self._entries if old.causal_tokens == tokens[: old.length]]:
+            self._drop(outgrown)
+        self._entries.append(entry)
+        while len(self._entries) > _MAX_ENTRIES or self._pages_held() > self._max_pages:
+            self.evict()
+
+    def recall(self, tokens: Sequence[int]) -> KvSequence:
+        """A new sequence with the longest known prefix of these tokens, which may be empty."""
+        lengths = [_common_length(entry.causal_tokens, tokens) for entry in self._entries]
+        if not any(lengths):
+            return KvSequence()
+        self._entries.append(self._entries.pop(lengths.index(max(lengths))))
+        sequence = self._pool.fork(self._entries[-1])
+        self._pool.truncate(sequence, max(lengths))
+        return sequence
+
+    def evict(self) -> bool:
+        """Drop the least recently used entry, if there is one."""
+        if not self._entries:
+            return False
+        self._drop(self._entries[0])
+        return True
+
+    def _drop(self, entry: KvSequence) -> None:
+        self._entries.remove(entry)
+        self._pool.truncate(entry, 0)
+
+    def _pages_held(self) -> int:
+        return len({page for entry in self._entries for page in entry.pages})

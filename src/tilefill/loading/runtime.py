@@ -1,0 +1,135 @@
+"""Checks the load options, and starts a back end and an engine for a source."""
+
+import contextlib
+import hashlib
+import os
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from tilefill import _native, host
+from tilefill.backends.base import KV_BITS, Backend, kv_page_bytes
+from tilefill.backends.cpu import CpuBackend, chosen_kernel
+from tilefill.backends.reference import ReferenceBackend
+from tilefill.checkpoint.packed import Packed
+from tilefill.checkpoint.recipe import QUANTS
+from tilefill.cost import CostTable
+from tilefill.decoding.checks import one_of, whole_number
+from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine, pass_rows_for
+from tilefill.engine.measure import MEASURING_PAGES, measure_costs
+from tilefill.errors import InvalidOption, OutOfMemory, TilefillError
+from tilefill.files import cache_root
+from tilefill.graph.ops import lower
+from tilefill.graph.spec import ModelSpec
+from tilefill.loading.sources import Name, Source, open_source
+from tilefill.progress import size_text
+from tilefill.step import pages_for
+from tilefill.text.tokenizer import Tokenizer
+from tilefill.trace import TraceWriter
+
+DEVICES = ("auto", "cpu", "reference")
+_DEFAULT_CONTEXT = 4096
+SPARE_PAGES = 2
+"""Beyond its own positions, a request may copy one shared page and use scratch slots."""
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    quant: str = "auto"
+    device: str = "auto"
+    kv: str = "f16"
+    context: int | None = None
+    cost_profile: Name | None = None
+    threads: int | None = None
+    adapter: Name | None = None
+    trace: Name | None = None
+
+    def __post_init__(self) -> None:
+        one_of("quant", self.quant, ("auto", *QUANTS))
+        one_of("device", self.device, DEVICES)
+        one_of("kv", self.kv, KV_BITS)
+        if self.context is not None:
+            whole_number("context", self.context, 2)
+        if self.threads is not None:
+            whole_number("threads", self.threads, 1, 1024)
+        for name in ("cost_profile", "adapter", "trace"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise InvalidOption(f"{name} is {getattr(self, name)!r:.40}; give a path")
+
+    def context_for(self, spec: ModelSpec) -> int:
+        if self.context is not None and self.context > spec.max_context:
+            raise InvalidOption(f"context is {self.context}, past this model's limit; give at most {spec.max_context}")
+        return int(self.context or min(_DEFAULT_CONTEXT, spec.max_context))
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """A loaded model, as the floors above see it."""
+
+    source: Source
+    packed: Packed
+    tokenizer: Tokenizer
+    engine: Engine
+    cost: CostTable
+    kv: str
+    context: int
+    threads: int
+    load_s: float
+
+    @property
+    def spec(self) -> ModelSpec:
+        return self.source.spec
+
+
+def start(name: Name, options: LoadOptions) -> Runtime:
+    started = time.perf_counter()
+    # Everything that can be refused cheaply comes before any download or packing.
+    given_cost = None if options.cost_profile is None else CostTable.load(Path(options.cost_profile))
+    if options.device != "reference":
+        chosen_kernel()
+    source = open_source(name, options.quant, options.adapter)
+    context, threads = options.context_for(source.spec), int(options.threads or host.default_threads())
+    pages = _affordable_pages(source, options, context)
+    tokenizer, packed = source.tokenizer(), source.weights(threads)
+
+    graph = lower(source.spec)
+    backend: Backend
+    if options.device == "reference":
+        backend = ReferenceBackend(graph, packed.tensors, options.kv, pages)
+    else:
+        backend = CpuBackend(graph, packed.tensors, options.kv, pages, threads)
+    cost = given_cost or _measured_cost(backend, packed, options.kv, threads)
+    trace = None
+    if options.trace is not None:
+        header = {"model": source.name, "spec": asdict(source.spec), "quant": source.quant, "kv": options.kv}
+        trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
+    engine = Engine(backend, pass_rows_for(cost), pages_for(context), trace)
+    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, time.perf_counter() - started)
+
+
+def _affordable_pages(source: Source, options: LoadOptions, context: int) -> int:
+    """At least one full context. Pages take memory only once they are used, so the rest is only a ceiling."""
+    on_reference = options.device == "reference"
+    weights = 4 * source.spec.parameters if on_reference else source.weight_bytes
+    page_bytes = kv_page_bytes(source.spec, "f32" if on_reference else options.kv)
+    needed, available = max(pages_for(context) + SPARE_PAGES, MEASURING_PAGES), host.available_memory()
+    if weights + needed * page_bytes > available:
+        raise OutOfMemory(
+            f"{source.name} needs {size_text(weights)} for weights and {size_text(needed * page_bytes)} for KV, but "
+            f"{size_text(available)} is available; use --quant q4, a smaller --context or --kv q8"
+        )
+    return max(needed, min(MAX_ACTIVE_JOBS * needed, (available - weights) // 2 // page_bytes))
+
+
+def _measured_cost(backend: Backend, packed: Packed, kv: str, threads: int) -> CostTable:
+    """Measured once for each machine, build and shape of model, so that later runs plan alike."""
+    device = f"{host.cpu_name()}, {backend.kernel}, {threads} threads"
+    shapes = [(tensor.shape, tensor.format.name) for tensor in packed.tensors.values()]
+    key = repr((device, kv, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
+    path = cache_root() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(InvalidOption):
+        return CostTable.load(path)
+    cost = measure_costs(backend, device)
+    with contextlib.suppress(TilefillError):  # a read-only cache costs time, not correctness
+        cost.save(path)
+    return cost

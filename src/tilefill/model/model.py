@@ -1,0 +1,111 @@
+"""`load` and `Model`."""
+
+import time
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import Any, Self, Unpack
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.decoding.scoring import score
+from tilefill.engine.job import Job
+from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
+from tilefill.loading.runtime import LoadOptions, Runtime, start
+from tilefill.loading.sources import Name
+from tilefill.model.generation import Generation
+from tilefill.model.options import OptionKeywords, Options, Prompt, checked_tokens, make_request, prompt_tokens
+from tilefill.model.results import Chunk, Result
+from tilefill.step import Answer, Query, pages_for
+
+
+def load(
+    model: Name,
+    *,
+    quant: str = "auto",
+    device: str = "auto",
+    kv: str = "f16",
+    context: int | None = None,
+    cost_profile: Name | None = None,
+    threads: int | None = None,
+    adapter: Name | None = None,
+    trace: Name | None = None,
+) -> "Model":
+    """Open a folder, a hub id, `demo-diffusion` or `shape:NAME`. docs/python.md describes the options."""
+    return Model(start(model, LoadOptions(quant, device, kv, context, cost_profile, threads, adapter, trace)))
+
+
+class Model:
+    """A loaded model, made by `load`. Threads may share it; their requests then share passes."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._open: Runtime | None = runtime
+
+    def generate(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Result:
+        """Answer a user's message, a list of chat messages, or a list of token ids."""
+        return self.generate_many([prompt], **options)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionKeywords]) -> list[Result]:
+        """Answer several prompts in shared passes. Each result equals that of its own single run."""
+        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+            raise InvalidOption(f"prompts is {prompts!r:.40}; give a list of prompts, or call generate")
+        engine = self._runtime.engine
+        generations = [self._generation(prompt, options, live=False) for prompt in prompts]
+        try:
+            for generation in generations:
+                engine.submit(generation.job)
+            return [self._await(generation) for generation in generations]
+        finally:
+            for generation in generations:
+                engine.cancel(generation.job)
+
+    def stream(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Generator[Chunk, None, None]:
+        """Yield text as it becomes final. The last chunk carries the result. Closing the stream cancels the work."""
+        return self._generation(prompt, options, live=True).chunks()
+
+    def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
+        """Raw, unshifted logits [n, vocab], under the model's own attention pattern."""
+        runtime = self._runtime
+        tokens = checked_tokens(token_ids, runtime.spec.vocab)
+        if len(tokens) > runtime.context:
+            raise ContextOverflow(f"{len(tokens)} tokens exceed the context of {runtime.context}; give fewer")
+        answers: list[Answer] = []
+        if tokens:
+            queries = [Query(row, logits=True) for row in range(len(tokens))]
+            scoring = score(tokens, queries, runtime.spec.diffusion is not None, answers)
+            runtime.engine.run(Job(scoring, pages_for(len(tokens)), use_prefix_cache=False))
+        return np.array([answer.logits for answer in answers], np.float32).reshape(len(tokens), runtime.spec.vocab)
+
+    def tokenize(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
+        if not isinstance(text, str):
+            raise InvalidOption(f"text is {text!r:.40}; give a string")
+        return self._runtime.tokenizer.encode(text, add_special=add_special, parse_special=parse_special)
+
+    def detokenize(self, ids: Sequence[int]) -> str:
+        return self._runtime.tokenizer.decode(checked_tokens(ids, self._runtime.spec.vocab))
+
+    def close(self) -> None:
+        """End any requests, and release the weights, the KV memory and the threads."""
+        runtime, self._open = self._open, None
+        if runtime:
+            runtime.engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.close()
+
+    @property
+    def _runtime(self) -> Runtime:
+        if self._open is None:
+            raise TilefillError("the model is closed; load it again")
+        return self._open
+
+    def _generation(self, prompt: Prompt, keywords: Mapping[str, Any], *, live: bool) -> Generation:
+        started, runtime, options = time.perf_counter(), self._runtime, Options.from_keywords(keywords)
+        request = make_request(runtime, prompt_tokens(runtime, prompt, options), options)
+        return Generation(runtime, request, options, started, live=live)
+
+    def _await(self, generation: Generation) -> Result:
+        self._runtime.engine.wait(lambda: generation.job.finished)
+        return generation.result()

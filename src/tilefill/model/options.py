@@ -1,0 +1,135 @@
+"""The generation options, and how they and a prompt become a decoder's Request."""
+
+import difflib
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from numbers import Integral
+from typing import Any, Self, TypedDict
+
+import numpy as np
+
+from tilefill.decoding.checks import flag, number, whole_number
+from tilefill.decoding.request import Decoder, Request
+from tilefill.errors import ContextOverflow, InvalidOption
+from tilefill.loading.runtime import Runtime
+from tilefill.step import Sampling
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+MAX_PROMPT_BYTES = 16 << 20
+# The native head multiplies by 1 / temperature in float32; below this, sampling is greedy in all but name.
+_COLDEST = 1e-4
+
+
+class OptionKeywords(TypedDict, total=False):
+    max_tokens: int | None
+    temperature: float | None
+    top_k: int | None
+    top_p: float | None
+    min_p: float | None
+    repetition_penalty: float | None
+    seed: int | None
+    stop: str | Sequence[str] | None
+    ignore_eos: bool
+    raw: bool
+    chat_template_kwargs: Mapping[str, Any] | None
+    decoder: Decoder | None
+
+
+@dataclass(frozen=True)
+class Options:
+    max_tokens: int | None = None
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    seed: int | None = None
+    stop: Sequence[str] = ()
+    ignore_eos: bool = False
+    raw: bool = False
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    decoder: Decoder | None = None
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        known = [field.name for field in fields(cls)]
+        for name in keywords.keys() - known:
+            nearest = difflib.get_close_matches(name, known, 1) or known
+            raise InvalidOption(f"{name} is not a generation option; use {', '.join(nearest)}")
+        given = {name: value for name, value in keywords.items() if value is not None}
+        if isinstance(given.get("stop"), str):
+            given["stop"] = [given["stop"]]
+        return cls(**given)
+
+    def __post_init__(self) -> None:
+        if self.max_tokens is not None:
+            whole_number("max_tokens", self.max_tokens, 1)
+        if self.seed is not None:
+            whole_number("seed", self.seed, 0, 2**64 - 1)
+        number("temperature", self.temperature, 0, 1000)
+        whole_number("top_k", self.top_k, 0)
+        number("top_p", self.top_p, 0, 1)
+        number("min_p", self.min_p, 0, 1)
+        number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        flag("ignore_eos", self.ignore_eos)
+        flag("raw", self.raw)
+        if not isinstance(self.stop, Sequence) or not all(isinstance(text, str) and text for text in self.stop):
+            raise InvalidOption(f"stop is {self.stop!r:.40}; give one or more strings that are not empty")
+        if not isinstance(self.chat_template_kwargs, Mapping | None):
+            raise InvalidOption(f"chat_template_kwargs is {self.chat_template_kwargs!r:.40}; give a dictionary")
+        if self.decoder is not None and (not callable(self.decoder) or isinstance(self.decoder, type)):
+            raise InvalidOption(f"decoder is {self.decoder!r:.40}; give a decoder such as tilefill.Diffusion('exact')")
+
+
+def checked_tokens(tokens: Any, vocab: int) -> list[int]:
+    if not isinstance(tokens, Sequence | np.ndarray) or isinstance(tokens, str | bytes):
+        raise InvalidOption(f"{tokens!r:.40} is not a list of token ids; give one, as tokenize() returns")
+    return [whole_number("a token id", token, 0, vocab - 1) for token in tokens]
+
+
+def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[int]:
+    tokenizer = runtime.tokenizer
+    if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
+        raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
+    if isinstance(prompt, str) and options.raw:
+        tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
+    elif isinstance(prompt, str):
+        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}], options.chat_template_kwargs)
+    elif not isinstance(prompt, Sequence | np.ndarray) or isinstance(prompt, bytes):
+        raise InvalidOption(f"the prompt is {prompt!r:.40}; give a string, chat messages or token ids")
+    elif len(prompt) == 0 or isinstance(prompt[0], Integral):
+        tokens = prompt
+    elif options.raw:
+        raise InvalidOption("raw skips the chat template, which messages need; give a string, or drop raw")
+    else:
+        tokens = tokenizer.encode_chat(prompt, options.chat_template_kwargs)  # type: ignore[arg-type]
+    if len(tokens) == 0:
+        raise InvalidOption("the prompt is empty; give at least one token")
+    return checked_tokens(tokens, runtime.spec.vocab)
+
+
+def make_request(runtime: Runtime, prompt: list[int], options: Options) -> Request:
+    spec, rules = runtime.spec, runtime.spec.diffusion
+    room = runtime.context - len(prompt)
+    if room < (options.max_tokens or 1):
+        larger = runtime.context < spec.max_context
+        raise ContextOverflow(
+            f"the prompt's {len(prompt)} tokens and {options.max_tokens or 1} to generate exceed the context of "
+            f"{runtime.context}; shorten the prompt"
+            + (", lower max_tokens" if room > 0 else "")
+            + (f" or raise context (at most {spec.max_context})" if larger else "")
+        )
+    stops = frozenset(token for token in (*spec.stop_tokens, *runtime.tokenizer.end_tokens) if token < spec.vocab)
+    sampling = Sampling(
+        temperature=float(options.temperature) if options.temperature >= _COLDEST else 0.0,
+        top_k=int(options.top_k),
+        top_p=float(options.top_p),
+        min_p=float(options.min_p),
+        repetition_penalty=float(options.repetition_penalty),
+        banned=(*(stops if options.ignore_eos else ()), *([rules.mask_token] if rules else ())),
+        tempered=rules is not None and rules.tempered,
+    )
+    max_tokens = int(options.max_tokens or (min(rules.default_max_tokens, room) if rules else room))
+    seed = secrets.randbits(32) if options.seed is None else int(options.seed)
+    return Request(prompt, max_tokens, sampling, seed, stops, runtime.cost, rules)

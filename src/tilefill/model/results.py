@@ -1,0 +1,52 @@
+"""What generation returns."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from tilefill.step import CellState
+
+
+@dataclass(frozen=True)
+class Stats:
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+    passes: int
+    rows: int
+    load_s: float
+    ttft_s: float
+    """From the request to the first final token."""
+    total_s: float
+    itl_s: float | None
+    tokens_per_s: float
+    device: str
+    kernel: str
+    seed: int
+    peak_memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    tokens: list[int]
+    """The new ids, without the stop token."""
+    finish_reason: Literal["stop", "length"]
+    stats: Stats
+
+
+class Cell(NamedTuple):
+    """One position of a diffusion canvas. Its text is only a preview, and is empty while it is masked."""
+
+    text: str
+    state: CellState
+    revised: bool = False
+
+
+@dataclass(frozen=True)
+class Chunk:
+    text: str
+    """A delta that is never retracted."""
+    canvas: tuple[Cell, ...] = ()
+    """The positions after the final text. Diffusion yields a chunk for each pass, with or without text."""
+    result: Result | None = None
+    """Only on the last chunk."""

@@ -1,0 +1,125 @@
+"""The words that decoders and the engine exchange.
+
+A decoder is a generator. It yields a `Step` and is sent one `Answer` for each of the step's queries. It yields a
+list of independent steps and is sent a list of such lists. It yields an `Emit` to deliver tokens; the engine closes
+the decoder when a stop token, a stop string or the token limit ends the text.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_SLOTS = 32
+_MASK_64 = (1 << 64) - 1
+
+
+@dataclass(frozen=True, slots=True)
+class Sampling:
+    """How a token is chosen from a row's logits."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    banned: tuple[int, ...] = ()
+    """Never chosen or ranked. They keep their probability, as in the diffusion families' own samplers."""
+    tempered: bool = False
+    """Probabilities are reported after temperature and filters, not from the raw logits."""
+
+
+class Query(NamedTuple):
+    """What one row of a step wants back. A row without a query only stores its keys and values."""
+
+    row: int
+    sampling: Sampling = Sampling()
+    noise_key: int = 0
+    top: int = 0
+    """How many of the likeliest tokens to list."""
+    target: int | None = None
+    """A token whose log-probability is wanted."""
+    logits: bool = False
+    history: Sequence[int] = ()
+    """The tokens that a repetition penalty applies to."""
+
+
+class Answer(NamedTuple):
+    token: int
+    confidence: float
+    """The probability of `token`."""
+    entropy: float
+    margin: float
+    """The highest probability less the second highest."""
+    target_logprob: float = 0.0
+    top_tokens: Sequence[int] = ()
+    top_logprobs: Sequence[float] = ()
+    logits: NDArray[np.float32] | None = None
+
+
+class Fork(NamedTuple):
+    """Make `sequence` a copy of `source`. They share their pages until one of them writes."""
+
+    source: int
+    sequence: int
+
+
+class Truncate(NamedTuple):
+    """Forget the slots of `sequence` from `length` on."""
+
+    sequence: int
+    length: int
+
+
+@dataclass(slots=True)
+class Step:
+    """Rows for one pass over one KV sequence. Every row stores its key and value before any row attends."""
+
+    tokens: Sequence[int]
+    positions: Sequence[int]
+    queries: Sequence[Query] = ()
+    """In row order, at most one for a row."""
+    visible: int | Sequence[int] | None = None
+    """Rows attend to the slots below this. None is causal: up to the row's own position."""
+    slots: Sequence[int] | None = None
+    """Where each row's key and value go. None: the slot numbered as its position."""
+    substitutes: Sequence[tuple[int, int, int]] = ()
+    """(row, slot, stand-in), in row order: that row reads the stand-in where others read the slot."""
+    sequence: int = 0
+    edits: Sequence[Fork | Truncate] = ()
+    """Applied before the rows run."""
+
+
+CellState = Literal["masked", "draft", "visible", "stable"]
+
+
+class Mark(NamedTuple):
+    """One position of a diffusion canvas, for display."""
+
+    token: int
+    state: CellState
+    revised: bool = False
+
+
+class Emit(NamedTuple):
+    """Tokens that are final, and how the canvas looks after them."""
+
+    tokens: Sequence[int]
+    canvas: Sequence[Mark] = ()
+
+
+def noise_key(seed: int, position: int, step: int = 0, candidate: int = 0) -> int:
+    """Randomness depends on these alone, never on batching or on how many draws came before."""
+    key = 0
+    for part in (seed, candidate, position, step):  # SplitMix64's mixer
+        key = (key + part + 0x9E3779B97F4A7C15) & _MASK_64
+        key = (key ^ key >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+        key = (key ^ key >> 27) * 0x94D049BB133111EB & _MASK_64
+        key ^= key >> 31
+    return key
+
+
+def pages_for(slots: int) -> int:
+    return -(-slots // PAGE_SLOTS)

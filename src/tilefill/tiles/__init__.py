@@ -1,0 +1,1 @@
+"""Weight formats: quantize, pack into the matrix unit's tile order, unpack."""

@@ -1,0 +1,90 @@
+"""Tile order: strips of 32 outputs, each a run of 32 x 32 tiles in input order, with scales in the same stream.
+
+Inside an integer tile, a 32-bit word holds the codes of four consecutive inputs (a quad) for one output, and a plane
+is such a word for each of the 32 outputs. That is the operand of every int8 dot-product instruction.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.tiles.formats import TILE, Format
+from tilefill.tiles.quantize import Floats, Quantized, dequantize, quantize
+
+Bytes = NDArray[np.uint8]
+_QUADS = TILE // 4
+_LARGEST_HALF = 65504.0
+
+
+class Tensor(NamedTuple):
+    """Packed bytes, with what is needed to read them."""
+
+    data: Bytes
+    format: Format
+    shape: tuple[int, ...]
+
+
+def _to_tiles(matrix: NDArray[Any], per_tile: int) -> NDArray[Any]:
+    """[outputs, tiles * per_tile] to [strips, tiles, per_tile, 32 outputs]"""
+    if padding := -len(matrix) % TILE:
+        matrix = np.pad(matrix, ((0, padding), (0, 0)))
+    return np.ascontiguousarray(matrix.reshape(len(matrix) // TILE, TILE, -1, per_tile).transpose(0, 2, 3, 1))
+
+
+def _from_tiles(tiles: NDArray[Any], outputs: int) -> NDArray[Any]:
+    return np.ascontiguousarray(tiles.transpose(0, 3, 1, 2).reshape(len(tiles) * TILE, -1)[:outputs])
+
+
+def _fields(bits: int) -> list[tuple[int, int]]:
+    """A code is stored as fields (lowest bit, width). Each field has its own planes, and takes `width` of them."""
+    return [(0, 8)] if bits == 8 else [(0, 4)] + [(4, bits - 4)] * (bits > 4)
+
+
+def _each_byte(width: int) -> np.uint32:
+    return np.uint32(((1 << width) - 1) * 0x01010101)
+
+
+def pack_quantized(quantized: Quantized, format: Format) -> Bytes:
+    quads = _to_tiles(np.ascontiguousarray(quantized.codes).view("<u4"), _QUADS)
+    strips, tiles = quads.shape[:2]
+    parts: list[NDArray[Any]] = []
+    for low, width in _fields(format.bits):
+        planes = np.zeros((strips, tiles, width, TILE), "<u4")
+        for quad in range(_QUADS):
+            planes[:, :, quad * width // 8] |= (quads[:, :, quad] >> low & _each_byte(width)) << quad * width % 8
+        parts.append(planes)
+    parts += [_to_tiles(part.astype("<f2"), 1) for part in quantized[1 : 2 + format.has_minimum]]
+    return np.concatenate([part.reshape(strips, tiles, -1).view(np.uint8) for part in parts], axis=2).reshape(-1)
+
+
+def pack(weights: Floats, format: Format, importance: Floats | None = None) -> Bytes:
+    """The bytes of a matrix or vector. Bands of 32 outputs can be packed apart and joined."""
+    if weights.ndim == 1:
+        return weights.astype("<f4").view(np.uint8)
+    if format.is_integer:
+        return pack_quantized(quantize(weights, format, importance), format)
+    if format.bits == 16:
+        weights = np.clip(weights, -_LARGEST_HALF, _LARGEST_HALF)
+    return _to_tiles(weights.astype(f"<f{format.bits // 8}"), TILE).reshape(-1).view(np.uint8)
+
+
+def unpack(tensor: Tensor) -> Floats:
+    data, format, shape = tensor
+    if len(shape) == 1:
+        return data.view("<f4")
+    outputs, inputs = shape
+    tiles = data.reshape(-1, inputs // TILE, format.tile_bytes)
+    grid = tiles.shape[:2]
+    if not format.is_integer:
+        elements = tiles.view(f"<f{format.bits // 8}").reshape(*grid, TILE, TILE)
+        return _from_tiles(elements, outputs).astype(np.float32, copy=False)
+    planes = tiles[..., : format.code_bytes].view("<u4").reshape(*grid, format.bits, TILE)
+    quads = np.zeros((*grid, _QUADS, TILE), "<u4")
+    for low, width in _fields(format.bits):
+        for quad in range(_QUADS):
+            quads[:, :, quad] |= (planes[:, :, low + quad * width // 8] >> quad * width % 8 & _each_byte(width)) << low
+    halves = tiles[..., format.code_bytes :].view("<f2").reshape(*grid, -1, TILE).astype(np.float32)
+    scales = _from_tiles(halves[:, :, :1], outputs)
+    minimums = _from_tiles(halves[:, :, 1:], outputs) if format.has_minimum else np.zeros_like(scales)
+    return dequantize(Quantized(_from_tiles(quads, outputs).view(np.uint8), scales, minimums), format)

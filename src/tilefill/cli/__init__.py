@@ -1,0 +1,46 @@
+"""The command line. This module sets up the process; `app.execute` runs a command in it."""
+
+import io
+import os
+import signal
+import sys
+
+from tilefill.cli.interrupts import INTERRUPTED, exit_at_once, nothing_to_clean_up
+
+
+def main() -> int:
+    try:
+        with nothing_to_clean_up():
+            _quieten_blas()
+            _use_utf8()
+            from tilefill.cli.app import execute
+        return execute(sys.argv[1:])
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    finally:
+        signal.signal(signal.SIGINT, exit_at_once)
+        _drop_unwritable_output()
+
+
+def _quieten_blas() -> None:
+    """Idle BLAS workers spin on the cores that the kernels need. NumPy reads these as it loads."""
+    for name in ("OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+
+def _use_utf8() -> None:
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        stream = getattr(sys, name)
+        if stream is None:  # the shell closed it
+            setattr(sys, name, open(os.devnull, mode, encoding="utf-8"))  # noqa: PTH123, SIM115
+        elif isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more as it exits, and would complain of a closed pipe then."""
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,76 @@
+"""The group of commands, and how each way of ending becomes an exit status."""
+
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import click
+
+from tilefill.cli.interrupts import INTERRUPTED, nothing_to_clean_up
+from tilefill.cli.output import print_refusal
+from tilefill.errors import (
+    ContextOverflow,
+    CorruptFile,
+    InvalidOption,
+    ModelNotFound,
+    TilefillError,
+    UnsupportedModel,
+)
+
+COMMANDS = ("run", "bench", "eval", "info", "devices")
+"""Each is a module of this package that exports `command`."""
+
+_FAILED, _BAD_INPUT = 1, 2
+_INPUT_ERRORS = (InvalidOption, ContextOverflow, ModelNotFound, UnsupportedModel, CorruptFile)
+
+
+class _OnDemand(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
+        if cmd_name not in COMMANDS:
+            raise InvalidOption(f"{cmd_name!r:.40} is not a command; choose {', '.join(COMMANDS)}")
+        with nothing_to_clean_up():
+            command: click.Command = import_module(f"tilefill.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_OnDemand, no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="tilefill", message="%(prog)s %(version)s")
+def app() -> None:
+    """Run diffusion and left-to-right language models on this device.
+
+    \b
+    Try:  tilefill run demo-diffusion -p "What is the capital of France?"
+    """
+
+
+def execute(arguments: Sequence[str]) -> int:
+    """Run one command line and return its exit status."""
+    # Click's own `main` prints usage errors on several lines and reports Ctrl-C as a failure.
+    try:
+        with app.make_context("tilefill", list(arguments) or ["--help"]) as context:
+            app.invoke(context)
+        sys.stdout.flush()
+    except click.exceptions.Exit as ending:
+        return ending.exit_code
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        return 0  # the reader has all that it wants
+    except click.UsageError as error:
+        cause = " ".join(error.format_message().split()).removesuffix(".")
+        joint = " See" if cause.endswith(("?", "?)")) else "; see"
+        print_refusal(f"{cause}{joint} `{error.ctx.command_path if error.ctx else 'tilefill COMMAND'} --help`")
+        return _BAD_INPUT
+    except TilefillError as error:
+        print_refusal(error)
+        return _BAD_INPUT if isinstance(error, _INPUT_ERRORS) else _FAILED
+    except MemoryError:
+        print_refusal("out of memory; close other programs, or use --quant q4 or a smaller --context")
+        return _FAILED
+    except OSError as error:
+        print_refusal(f"{error}; check the path, its permissions and the free space")
+        return _FAILED
+    return 0

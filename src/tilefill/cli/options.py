@@ -1,0 +1,118 @@
+"""Groups of flags that commands share. Each group reaches its command as one checked object.
+
+Values are checked by the classes that the Python API uses, so a bad one is refused before any model loads.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, cast, get_args
+
+import click
+
+from tilefill.backends.base import KV_BITS
+from tilefill.checkpoint.recipe import QUANTS
+from tilefill.decoding.diffusion.blockwise import Cache
+from tilefill.decoding.diffusion.options import Diffusion, Preset
+from tilefill.decoding.request import Decoder
+from tilefill.errors import InvalidOption
+from tilefill.files import parse_json
+from tilefill.graph.spec import Order
+from tilefill.loading.runtime import DEVICES, LoadOptions
+from tilefill.model.options import OptionKeywords, Options
+
+Callback = Callable[..., None]
+Flags = Mapping[str, tuple[str, Mapping[str, Any]]]
+"""For each Python keyword: the flag's spellings, and click's settings for it."""
+
+
+def _group(parameter: str, flags: Flags, build: Callable[..., object]) -> Callable[[Callback], Callback]:
+    """A decorator that adds the flags, and passes `build(**those given)` to the command as `parameter`."""
+
+    def decorate(command: Callback) -> Callback:
+        @functools.wraps(command)
+        def gathered(**values: Any) -> None:
+            own = {keyword: values.pop(f"{parameter}_{keyword}") for keyword in flags}
+            given = {keyword: value for keyword, value in own.items() if value not in (None, ())}
+            command(**values, **{parameter: build(**given)})
+
+        for keyword, (spellings, settings) in reversed(list(flags.items())):
+            click.option(*spellings.split(), f"{parameter}_{keyword}", default=None, **settings)(gathered)
+        return gathered
+
+    return decorate
+
+
+def _whole(help: str) -> dict[str, Any]:
+    return {"type": int, "metavar": "N", "help": help}
+
+
+def _real(help: str) -> dict[str, Any]:
+    return {"type": float, "metavar": "X", "help": help}
+
+
+def _text(metavar: str, help: str) -> dict[str, Any]:
+    return {"metavar": metavar, "help": help}
+
+
+def _choice(names: Iterable[str], help: str) -> dict[str, Any]:
+    return {"type": click.Choice(list(names)), "help": help}
+
+
+def _switch(help: str) -> dict[str, Any]:
+    return {"is_flag": True, "help": help}
+
+
+_LOAD: Flags = {
+    "quant": ("--quant", _choice(("auto", *QUANTS), "Weight format. auto: q8 under 1B parameters, else q4.")),
+    "device": ("--device", _choice(DEVICES, "Back end.")),
+    "kv": ("--kv", _choice(KV_BITS, "Format of cached keys and values. Default: f16.")),
+    "context": ("-c --context", _whole("Tokens of prompt and answer. Default: 4096, or the model's limit.")),
+    "cost_profile": ("--cost-profile", _text("FILE", "Plan with a saved cost table instead of this device's.")),
+    "threads": ("-t --threads", _whole("Default: one for each fast core.")),
+    "adapter": ("--adapter", _text("NAME", "A LoRA adapter to merge: a folder or a hub id.")),
+    "trace": ("--trace", _text("FILE", "Record every pass as JSON Lines.")),
+}
+
+_GENERATION: Flags = {
+    "max_tokens": ("-n --max-tokens", _whole("The most tokens to generate; sizes a diffusion canvas.")),
+    "temperature": ("--temp --temperature", _real("Default: 0, which is greedy.")),
+    "top_k": ("--top-k", _whole("Sample from the N likeliest tokens.")),
+    "top_p": ("--top-p", _real("Sample from the likeliest tokens that add up to X.")),
+    "min_p": ("--min-p", _real("Drop tokens under X times the top probability.")),
+    "repetition_penalty": ("--repetition-penalty", _real("Above 1, discourages tokens already seen.")),
+    "seed": ("-s --seed", _whole("Default: drawn at random.")),
+    "stop": ("--stop", _text("TEXT", "End the answer before this text. Repeatable.") | {"multiple": True}),
+    "ignore_eos": ("--ignore-eos", _switch("Never choose a stop token.")),
+    "raw": ("--raw", _switch("Skip the chat template.")),
+    "chat_template_kwargs": ("--chat-template-kwargs", _text("JSON", "Variables for the chat template.")),
+}
+
+_DECODER: Flags = {
+    "preset": ("--preset", _choice(get_args(Preset), "Diffusion: the sampler that other flags adjust.")),
+    "block": ("--block", _whole("Diffusion: tokens in a block.")),
+    "steps": ("--steps", _whole("Diffusion: a fixed number of passes, in place of a threshold.")),
+    "threshold": ("--threshold", _real("Diffusion: commit tokens at least this probable.")),
+    "cache": ("--diffusion-cache", _choice(get_args(Cache), "Diffusion: which keys and values passes reuse.")),
+    "order": ("--order", _choice(get_args(Order), "Diffusion: which positions are committed first.")),
+}
+
+
+def _generation(**given: Any) -> OptionKeywords:
+    if "chat_template_kwargs" in given:
+        variables = parse_json(given["chat_template_kwargs"], "--chat-template-kwargs", error=InvalidOption)
+        given["chat_template_kwargs"] = variables
+    Options.from_keywords(given)
+    return cast(OptionKeywords, given)
+
+
+def _decoder(**given: Any) -> Decoder | None:
+    return Diffusion(**given) if given else None
+
+
+load_options = _group("load", _LOAD, LoadOptions)
+"""Gives `load: LoadOptions`."""
+generation_options = _group("generation", _GENERATION, _generation)
+"""Gives `generation: OptionKeywords`, which holds only the flags that were given."""
+decoder_options = _group("decoder", _DECODER, _decoder)
+"""Gives `decoder: Decoder | None`."""
+json_option = click.option("--json", "as_json", is_flag=True, help="Print exactly one JSON object.")

@@ -18,6 +18,12 @@ target_compile_options(core PRIVATE -Wall)
 target_link_libraries(core PUBLIC Threads::Threads)
 include(cmake/kernels.cmake)
 
+option(TILEFILL_NATIVE_TESTS "Build the native tests instead of the Python module" OFF)
+if(TILEFILL_NATIVE_TESTS)
+  add_subdirectory(tests/native)
+  return()
+endif()
+
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native csrc/bindings.cpp)

@@ -1,5 +1,7 @@
 """Paths and helpers that test modules share."""
 
+import os
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,3 +16,9 @@ needs_data = pytest.mark.skipif(not DATA.is_dir(), reason="needs the public eval
 
 def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
+
+
+def require_tools(*programs):
+    """CI installs every tool, so there a missing one is a failure."""
+    if missing := [program for program in programs if not shutil.which(program)]:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)} on the PATH")

@@ -1,0 +1,1 @@
+"""Measures speed, against the machine's limits and against llama.cpp."""

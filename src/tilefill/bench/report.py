@@ -1,0 +1,68 @@
+"""A bench report as text."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from tilefill.progress import size_text
+
+Row = dict[str, Any]
+Columns = dict[str, Callable[[Row], str]]
+
+_TEST_COLUMNS: Columns = {
+    "test": lambda row: row["test"] + (f" @ {row['depth']}" if row.get("depth") else ""),
+    "tokens/s": lambda row: f"{row['tokens_per_s']:.1f}",
+    "peer": lambda row: f"{row['peer']['tokens_per_s']:.1f}" if "peer" in row else "",
+    "ratio": lambda row: f"{row['ratio']:.2f}x" if "ratio" in row else "",
+    "of bandwidth": lambda row: f"{row['bandwidth_share']:.0%}" if "ops" in row else "",
+    "of int8 peak": lambda row: f"{row['compute_share']:.0%}" if "ops" in row else "",
+    "J/token": lambda row: f"{row['joules_per_token']:.3g}" if "joules_per_token" in row else "",
+}
+_OP_COLUMNS: Columns = {
+    "op": lambda op: op["op"],
+    "M": lambda op: str(op["m"]),
+    "K": lambda op: str(op["k"]),
+    "N": lambda op: str(op["n"]),
+    "ms": lambda op: f"{1000 * op['seconds']:.2f}",
+    "GB/s": lambda op: f"{op['bytes'] / op['seconds'] / 1e9:.1f}",
+    "GOP/s": lambda op: f"{op['operations'] / op['seconds'] / 1e9:.0f}",
+    "bound by": lambda op: op["bound"],
+}
+
+
+def _table(columns: Columns, rows: list[Row]) -> Iterator[str]:
+    cells = [[title, *map(render, rows)] for title, render in columns.items() if any(map(render, rows))]
+    for first, *rest in zip(*cells, strict=True):
+        aligned = (cell.rjust(max(map(len, column))) for cell, column in zip(rest, cells[1:], strict=True))
+        yield "  ".join([first.ljust(max(map(len, cells[0]))), *aligned]).rstrip()
+
+
+def _milliseconds(seconds: float | None) -> str:
+    return "-" if seconds is None else f"{1000 * seconds:.1f} ms"
+
+
+def lines(report: dict[str, Any]) -> Iterator[str]:
+    model, machine, results = report["model"], report["machine"], report["results"]
+    yield (
+        f"{model['name']}: {model['quant']}, {size_text(model['weight_bytes'])} of {results[0]['weights']} weights, "
+        f"{model['kv']} KV, peak memory {size_text(model['peak_memory_bytes'])}"
+    )
+    yield (
+        f"Measured on {machine['cpu']}, {machine['kernel']}, {machine['threads']} threads: "
+        f"{machine['bytes_per_s'] / 1e9:.1f} GB/s, {machine['int8_ops_per_s'] / 1e9:.0f} int8 GOP/s"
+    )
+    if peer := results[0].get("peer"):
+        yield f"Peer: llama.cpp {peer['build']}, {size_text(peer['weight_bytes'])} of {peer['weights']} weights"
+    yield ""
+    yield from _table(_TEST_COLUMNS, results)
+    yield ""
+    if (last := results[-1])["test"] == "gen":
+        yield (
+            f"gen: first token {_milliseconds(last['ttft_s'])}, then {_milliseconds(last['itl_s'])} a token; "
+            f"gaps p50 {_milliseconds(last['gap_p50_s'])}, p99 {_milliseconds(last['gap_p99_s'])}; "
+            f"{last['outside_ops_share']:.1%} outside the ops"
+        )
+    yield "Pass by rows: " + ", ".join(f"{at['rows']}: {_milliseconds(at['seconds'])}" for at in report["row_costs"])
+    for result in results:
+        if "ops" in result:
+            yield f"\nOne pass of {result['test']}, all layers"
+            yield from _table(_OP_COLUMNS, result["ops"])

@@ -1,0 +1,66 @@
+"""A GGUF file with a model's shape and random weights, for timing the peer when no real file is at hand."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from numpy.typing import NDArray
+
+from tilefill.graph.spec import ModelSpec
+
+_TYPES = {"q4": Type.Q4_0, "q8": Type.Q8_0, "f16": Type.F16, "f32": Type.F32}
+_NAMES = {
+    "embed": "token_embd.weight",
+    "norm": "output_norm.weight",
+    "head": "output.weight",
+    "o": "attn_output.weight",
+    **{name: f"{name}.weight" for name in ("attn_norm", "ffn_norm")},
+    **{name: f"attn_{name}.weight" for name in ("q", "k", "v", "q_norm", "k_norm")},
+    **{f"{name}_bias": f"attn_{name}.bias" for name in ("q", "k", "v")},
+    **{name: f"ffn_{name}.weight" for name in ("gate", "up", "down")},
+}
+
+
+@cache
+def _random_row(inputs: int, kind: Type) -> NDArray[Any]:
+    random = np.random.default_rng(0)
+    if kind != Type.Q6_K:
+        return gguf.quantize(random.normal(0, 0.02, (1, inputs)).astype(np.float32), kind)
+    weights, size = gguf.GGML_QUANT_SIZES[kind]  # the library cannot quantize to it
+    blocks = random.integers(0, 256, (inputs // weights, size), np.uint8)
+    blocks[:, -2:] = np.array([1e-4], np.float16).view(np.uint8)
+    return blocks.reshape(1, -1)
+
+
+def write_stand_in(spec: ModelSpec, quant: str, path: Path) -> None:
+    """Types follow llama-quantize, which keeps the output matrix of a Q4_0 file at 6 bits, or 8 if it must."""
+    writer = gguf.GGUFWriter(path, "qwen3" if spec.qk_norm else "qwen2" if spec.qkv_bias else "llama")
+    writer.add_block_count(spec.layers)
+    writer.add_context_length(spec.max_context)
+    writer.add_embedding_length(spec.width)
+    writer.add_feed_forward_length(spec.ffn_width)
+    writer.add_head_count(spec.heads)
+    writer.add_head_count_kv(spec.kv_heads)
+    writer.add_key_length(spec.head_dim)
+    writer.add_value_length(spec.head_dim)
+    writer.add_layer_norm_rms_eps(spec.norm_eps)
+    writer.add_vocab_size(spec.vocab)
+    writer.add_tokenizer_model("none")
+    for name, shape in spec.tensor_shapes().items():
+        layer, _, part = name.rpartition(".")
+        target = f"{layer.replace('layers', 'blk')}.{_NAMES[part]}".lstrip(".")
+        if len(shape) == 1:
+            writer.add_tensor(target, np.ones(shape, np.float32))
+            continue
+        kind = _TYPES[quant]
+        if quant == "q4" and name == ("embed" if spec.tied_head else "head"):
+            kind = Type.Q8_0 if shape[1] % 256 else Type.Q6_K
+        row = _random_row(shape[1], kind)
+        writer.add_tensor(target, np.broadcast_to(row, (shape[0], row.shape[1])), raw_dtype=kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()

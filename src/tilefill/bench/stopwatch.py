@@ -1,0 +1,109 @@
+"""Times passes and whole requests on a loaded model."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.backends.base import Backend, Batch
+from tilefill.decoding.request import Decoder, Decoding
+from tilefill.engine.engine import Engine
+from tilefill.engine.job import Job
+from tilefill.loading.runtime import Runtime
+from tilefill.model.model import Model
+from tilefill.model.results import Stats
+from tilefill.step import Answer, Query, Step, Truncate, pages_for
+
+GEN_PROMPT_TOKENS = 32
+
+
+class _Metered:
+    """A back end that adds up the time of each op."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.graph, self.device, self.kernel, self.pages = backend.graph, backend.device, backend.kernel, backend.pages
+        self._backend = backend
+        self.history: list[list[float]] = []
+
+    def run(self, batch: Batch) -> list[Answer]:
+        answers = self._backend.run(batch)
+        self.history.append(self._backend.op_seconds())
+        return answers
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._backend.copy_page(source, target)
+
+    def op_seconds(self) -> list[float]:
+        return self.history[-1]
+
+    def take(self) -> NDArray[np.float64]:
+        """[pass, op] seconds since the last call."""
+        history, self.history = self.history, []
+        return np.array(history)
+
+
+@dataclass
+class Sample:
+    seconds: float
+    op_seconds: NDArray[np.float64]
+    """[pass, op]"""
+    stats: Stats | None = None
+    gaps: list[float] = field(default_factory=list)
+    """Seconds between one piece of text and the next."""
+
+
+class Stopwatch:
+    def __init__(self, runtime: Runtime) -> None:
+        self._backend = _Metered(runtime.engine.backend)
+        # No prefix cache: every repeat must do all its work.
+        self._engine = Engine(self._backend, runtime.engine.pass_rows, 0, runtime.engine.trace)
+        self._runtime = replace(runtime, engine=self._engine)
+        self._random = np.random.default_rng(0)
+
+    def passes(self, rows: int, steps: int, depth: int, repeats: int, warm: Callable[[], None]) -> list[Sample]:
+        """As llama-bench times them: random tokens after `depth` untimed ones, and one answer for each step."""
+        samples: list[Sample] = []
+
+        def script() -> Decoding:
+            if depth:
+                yield self._step(0, depth)
+            yield self._step(depth, min(rows, self._engine.pass_rows))
+            warm()
+            for _ in range(repeats):
+                planned = [self._step(depth + index * rows, rows) for index in range(steps)]
+                self._backend.take()
+                started = time.perf_counter()
+                for step in planned:  # noqa: UP028 (a list cannot be sent the answers)
+                    yield step
+                samples.append(Sample(time.perf_counter() - started, self._backend.take()))
+
+        self._engine.run(Job(script(), pages_for(depth + rows * steps), use_prefix_cache=False))
+        return samples
+
+    def request(self, prompt_tokens: int, tokens: int, decoder: Decoder | None) -> Sample:
+        """End to end, through the public API."""
+        self._backend.take()
+        arrivals, delivered = [], 0
+        stream = Model(self._runtime).stream(
+            self._tokens(prompt_tokens), max_tokens=tokens, ignore_eos=True, seed=0, decoder=decoder
+        )
+        for chunk in stream:
+            # Random weights choose ids that have no text, so a shrinking canvas counts as an arrival too.
+            final = tokens - len(chunk.canvas) if chunk.canvas else delivered + 1
+            if final > delivered and chunk.result is None:
+                arrivals.append(time.perf_counter())
+            delivered = final
+        assert chunk.result
+        stats = chunk.result.stats
+        return Sample(stats.total_s, self._backend.take(), stats, np.diff(arrivals).tolist())
+
+    def _tokens(self, count: int) -> list[int]:
+        tokens: list[int] = self._random.integers(self._runtime.spec.vocab, size=count).tolist()
+        return tokens
+
+    def _step(self, start: int, rows: int) -> Step:
+        visible = start + rows if self._runtime.spec.diffusion else None
+        positions = range(start, start + rows)
+        return Step(self._tokens(rows), positions, [Query(rows - 1)], visible, edits=[Truncate(0, start)])

@@ -1,0 +1,155 @@
+"""Runs the tests of `tilefill bench`, and gathers their figures. docs/performance.md defines each."""
+
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilefill import host
+from tilefill.bench.peer import time_peer
+from tilefill.bench.power import PowerMeter
+from tilefill.bench.roofline import Limits, profile_ops
+from tilefill.bench.stopwatch import GEN_PROMPT_TOKENS, Sample, Stopwatch
+from tilefill.decoding.request import Decoder
+from tilefill.engine.measure import measure_costs
+from tilefill.errors import ContextOverflow, TilefillError
+from tilefill.files import cache_root
+from tilefill.loading.runtime import Runtime
+from tilefill.progress import progress_bar
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    prompt_lengths: tuple[int, ...]
+    tokens: int
+    depth: int
+    repeats: int
+    decoder: Decoder | None = None
+    peer: str | None = None
+    peer_model: Path | None = None
+    power: PowerMeter | None = None
+
+
+class _Test(NamedTuple):
+    name: str
+    rows: int
+    steps: int
+
+
+def run_suite(runtime: Runtime, plan: Plan) -> dict[str, Any]:
+    tests = [_Test(f"pp{length}", length, 1) for length in plan.prompt_lengths if length]
+    if plan.tokens and not runtime.spec.diffusion:
+        tests.append(_Test(f"tg{plan.tokens}", 1, plan.tokens))
+    longest = max(GEN_PROMPT_TOKENS + plan.tokens, *(plan.depth + test.rows * test.steps for test in tests), 0)
+    if longest > runtime.context:
+        raise ContextOverflow(f"the tests need {longest} positions, past the context of {runtime.context}; raise -c")
+
+    backend = runtime.engine.backend
+    row_costs = measure_costs(backend, runtime.cost.device)
+    stopwatch, timed = Stopwatch(runtime), []
+    with _peer_model(runtime, plan) as peer_model, progress_bar("Timing", len(tests) + 1) as advance:
+        for test in tests:
+            timed.append((test, *_time_passes(stopwatch, runtime, plan, test, peer_model)))
+            advance(1)
+        end_to_end = [_time_requests(stopwatch, plan)] if plan.tokens else []
+    peak_memory = host.peak_memory()  # before the bandwidth sweep adds its buffer
+    limits = Limits.measure(runtime.threads)
+
+    rows = [row | _against_limits(runtime, plan, test, sample, limits) for test, row, sample in timed] + end_to_end
+    labels = {"source": "measured", "weights": "random" if runtime.source.random_weights else "real"}
+    return {
+        "results": [row | labels for row in rows],
+        "model": {
+            "name": runtime.source.name,
+            "quant": runtime.source.quant,
+            "kv": runtime.kv,
+            "weight_bytes": runtime.source.weight_bytes,
+            "peak_memory_bytes": peak_memory,
+        },
+        "machine": {"cpu": host.cpu_name(), "kernel": backend.kernel, "threads": runtime.threads, **asdict(limits)},
+        "row_costs": [{"rows": rows, "seconds": row_costs.seconds(rows)} for rows in row_costs.rows],
+    }
+
+
+@contextmanager
+def _peer_model(runtime: Runtime, plan: Plan) -> Iterator[Path | None]:
+    if plan.peer is None or plan.peer_model:
+        yield plan.peer_model
+        return
+    from tilefill.bench.stand_in import write_stand_in
+
+    # Not in the system's temporary folder, which is often memory.
+    with tempfile.TemporaryDirectory(dir=cache_root()) as folder:
+        try:
+            write_stand_in(runtime.spec, runtime.source.quant, path := Path(folder) / "stand-in.gguf")
+        except OSError as error:
+            raise TilefillError(f"cannot write a model for the peer ({error}); give one with --peer-model") from None
+        yield path
+
+
+def _rates(test: str, tokens: int, samples: list[Sample], plan: Plan) -> Row:
+    seconds = median(sample.seconds for sample in samples)
+    row = {"test": test, "tokens_per_s": tokens / seconds, "samples_s": [sample.seconds for sample in samples]}
+    return row | ({"joules_per_token": plan.power.stop() * seconds / tokens} if plan.power else {})
+
+
+def _time_passes(
+    stopwatch: Stopwatch, runtime: Runtime, plan: Plan, test: _Test, peer_model: Path | None
+) -> tuple[Row, Sample]:
+    on_warm = plan.power.start if plan.power else lambda: None
+    samples = stopwatch.passes(test.rows, test.steps, plan.depth, plan.repeats, on_warm)
+    tokens = test.rows * test.steps
+    row = _rates(test.name, tokens, samples, plan) | {"depth": plan.depth}
+    if plan.peer and peer_model:
+        prompt, generate = (tokens, 0) if test.name.startswith("pp") else (0, tokens)
+        peer = time_peer(plan.peer, peer_model, runtime.threads, runtime.kv, prompt, generate, plan.depth, plan.repeats)
+        rate = tokens / median(peer.seconds)
+        row["ratio"] = row["tokens_per_s"] / rate
+        row["peer"] = {
+            "tokens_per_s": rate,
+            "samples_s": peer.seconds,
+            "build": peer.build,
+            "weight_bytes": peer.model_bytes,
+            "weights": "real" if plan.peer_model else "random",
+        }
+    return row, sorted(samples, key=lambda sample: sample.seconds)[len(samples) // 2]
+
+
+def _time_requests(stopwatch: Stopwatch, plan: Plan) -> Row:
+    if plan.power:
+        plan.power.start()
+    samples = [stopwatch.request(GEN_PROMPT_TOKENS, plan.tokens, plan.decoder) for _ in range(plan.repeats)]
+    stats = [sample.stats for sample in samples if sample.stats]
+    gaps = [gap for sample in samples for gap in sample.gaps]
+    return _rates("gen", plan.tokens, samples, plan) | {
+        "ttft_s": median(each.ttft_s for each in stats),
+        "itl_s": median(each.itl_s or 0.0 for each in stats) if plan.tokens > 1 else None,
+        "gap_p50_s": float(np.percentile(gaps, 50)) if gaps else None,
+        "gap_p99_s": float(np.percentile(gaps, 99)) if gaps else None,
+        "passes": median(each.passes for each in stats),
+        "rows": median(each.rows for each in stats),
+        # The first pass is left out of both sides, so that prefill does not flatter the figure.
+        "outside_ops_share": median(map(_outside_ops_share, samples)),
+    }
+
+
+def _outside_ops_share(sample: Sample) -> float:
+    first, rest = sample.op_seconds[0].sum(), sample.op_seconds[1:].sum()
+    return float(1 - rest / (sample.seconds - first))
+
+
+def _against_limits(runtime: Runtime, plan: Plan, test: _Test, sample: Sample, limits: Limits) -> Row:
+    profiles = profile_ops(runtime, sample.op_seconds, test.rows, test.steps, plan.depth)
+    pass_seconds = sample.seconds / len(sample.op_seconds)
+    return {
+        "bandwidth_share": sum(profile.bytes for profile in profiles) / pass_seconds / limits.bytes_per_s,
+        "compute_share": sum(profile.operations for profile in profiles) / pass_seconds / limits.int8_ops_per_s,
+        "ops": [asdict(profile) | {"bound": profile.bound(limits)} for profile in profiles],
+    }

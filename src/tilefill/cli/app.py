@@ -36,8 +36,20 @@ class _OnDemand(click.Group):
         return command
 
 
+def _print_version(context: click.Context, _option: click.Parameter, wanted: bool) -> None:
+    if not wanted:
+        return
+    from importlib import metadata  # slow to import
+
+    try:
+        print(f"tilefill {metadata.version('tilefill')}")
+    except metadata.PackageNotFoundError:
+        print("tilefill (a source tree that is not installed)")
+    context.exit()
+
+
 @click.group(cls=_OnDemand, no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="tilefill", message="%(prog)s %(version)s")
+@click.option("--version", is_flag=True, expose_value=False, callback=_print_version, help="Show the version and exit.")
 def app() -> None:
     """Run diffusion and left-to-right language models on this device.
 

@@ -18,6 +18,7 @@ from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
 from tilefill.loading.runtime import DEVICES, LoadOptions
+from tilefill.loading.sources import open_source
 from tilefill.model.options import OptionKeywords, Options
 
 Callback = Callable[..., None]
@@ -107,6 +108,12 @@ def _generation(**given: Any) -> OptionKeywords:
 
 def _decoder(**given: Any) -> Decoder | None:
     return Diffusion(**given) if given else None
+
+
+def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None) -> None:
+    """Generation refuses this too, but only after the weights have been fetched and packed."""
+    if isinstance(decoder, Diffusion) and open_source(name, load.quant, load.adapter).spec.diffusion is None:
+        raise InvalidOption(f"{name} decodes left to right; drop the diffusion options, or try demo-diffusion")
 
 
 load_options = _group("load", _LOAD, LoadOptions)

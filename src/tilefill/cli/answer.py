@@ -1,0 +1,54 @@
+"""Streams one answer to standard output, and sums it up."""
+
+import os
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from typing import TextIO
+
+from tilefill.cli.canvas import CanvasView
+from tilefill.cli.output import counted, inert
+from tilefill.model.results import Chunk, Result
+
+
+class _TextView:
+    """Final text only. A pipe gets it unaltered."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._on_terminal = stream, stream.isatty()
+        self._line_is_open = False
+
+    def show(self, chunk: Chunk) -> None:
+        if chunk.text:
+            self._line_is_open = not chunk.text.endswith("\n")
+            print(inert(chunk.text) if self._on_terminal else chunk.text, end="", file=self._stream, flush=True)
+
+    def close(self) -> None:
+        if self._line_is_open:
+            print(file=self._stream, flush=True)
+
+
+def show_answer(chunks: Generator[Chunk, None, None], *, has_canvas: bool) -> Result:
+    """However this ends, the work is cancelled and only final text is left on the screen."""
+    can_redraw = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    view = CanvasView(sys.stdout) if has_canvas and can_redraw else _TextView(sys.stdout)
+    with closing(view), closing(chunks):
+        while True:
+            chunk = next(chunks)
+            view.show(chunk)
+            if chunk.result:
+                return chunk.result
+
+
+def summary(result: Result) -> str:
+    stats = result.stats
+    line = (
+        f"{counted(stats.output_tokens, 'token')} in {counted(stats.passes, 'pass', 'passes')}, "
+        f"{stats.output_tokens / max(stats.passes, 1):.2f} tokens per pass, {stats.tokens_per_s:.1f} tokens/s, "
+        f"first token in {stats.ttft_s:.2f} s, {stats.kernel}"
+    )
+    if not result.text.strip():
+        line += "; the answer is empty"
+    if result.finish_reason == "length":
+        line += "; cut off by the token limit (raise -n or -c)"
+    return line

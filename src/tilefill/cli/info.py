@@ -1,0 +1,71 @@
+"""`tilefill info`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tilefill.backends.base import kv_page_bytes
+from tilefill.cli.options import json_option, load_options
+from tilefill.cli.output import print_facts, print_json
+from tilefill.loading.runtime import LoadOptions, start
+from tilefill.loading.sources import Source, open_source
+from tilefill.model.model import Model
+from tilefill.progress import notice, size_text
+from tilefill.step import pages_for
+
+_SIZES = ("layers", "width", "heads", "kv_heads", "head_dim", "ffn_width", "vocab")
+
+
+@click.command("info")
+@click.argument("name", metavar="MODEL")
+@click.option("--save-profile", type=Path, metavar="FILE", help="Load the model and save its cost table.")
+@json_option
+@load_options
+def command(name: str, save_profile: Path | None, as_json: bool, load: LoadOptions) -> None:
+    """Describe a model and the memory that it needs.
+
+    Only configs are read, and no weights are fetched, unless --save-profile is given.
+    """
+    fields = _fields(open_source(name, load.quant, load.adapter), load)
+    if save_profile is not None:
+        runtime = start(name, load)
+        with Model(runtime):
+            runtime.cost.save(save_profile)
+        notice(f"Saved the cost table to {save_profile}.")
+    if as_json:
+        print_json(fields)
+    else:
+        print_facts(_in_words(fields))
+
+
+def _fields(source: Source, load: LoadOptions) -> dict[str, Any]:
+    spec, context = source.spec, load.context_for(source.spec)
+    return {
+        "model": source.name,
+        "family": spec.family,
+        "decoding": "diffusion" if spec.diffusion else "left-to-right",
+        "parameters": spec.parameters,
+        **{size: getattr(spec, size) for size in _SIZES},
+        "quant": source.quant,
+        "weight_bytes": source.weight_bytes,
+        "kv": load.kv,
+        "kv_bytes": pages_for(context) * kv_page_bytes(spec, load.kv),
+        "context": context,
+        "max_context": spec.max_context,
+    }
+
+
+def _in_words(fields: dict[str, Any]) -> dict[str, object]:
+    return {
+        "Model": fields["model"],
+        "Family": fields["family"],
+        "Decoding": fields["decoding"],
+        "Parameters": f"{fields['parameters']:,}",
+        "Layers": "{layers}, of width {width} and feed-forward width {ffn_width}".format_map(fields),
+        "Heads": "{heads} for queries and {kv_heads} for keys and values, of size {head_dim}".format_map(fields),
+        "Vocabulary": fields["vocab"],
+        "Context": "{context} tokens (at most {max_context})".format_map(fields),
+        "Weights": f"{size_text(fields['weight_bytes'])} at {fields['quant']}",
+        "KV cache": f"{size_text(fields['kv_bytes'])} at {fields['kv']}, when the context is full",
+    }

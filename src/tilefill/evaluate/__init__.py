@@ -1,0 +1,1 @@
+"""Measures of quality: perplexity on a text, and accuracy on tasks."""

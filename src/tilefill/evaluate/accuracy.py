@@ -1,0 +1,101 @@
+"""Puts tasks to a model in batches, and adds up how it did and what that cost."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import NormalDist
+
+from tilefill.errors import ContextOverflow
+from tilefill.evaluate.journal import Journal, Outcome
+from tilefill.evaluate.matching import is_correct
+from tilefill.evaluate.tasks import Exam, Task
+from tilefill.loading.runtime import Runtime
+from tilefill.model.model import Model
+from tilefill.model.options import OptionKeywords, Options, make_request, prompt_tokens
+from tilefill.model.results import Result
+from tilefill.progress import progress_bar
+
+# Enough requests to fill a pass's rows, and few enough that an interruption loses little.
+_BATCH = 16
+_Z_95 = NormalDist().inv_cdf(0.975)
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    accuracy: float
+    ci95: tuple[float, float]
+    n: int
+    correct: int
+    truncated: int
+    passes: int
+    """Summed over tasks, so a pass that tasks share counts for each of them."""
+    rows: int
+    output_tokens: int
+    total_s: float
+
+
+def answer_tasks(runtime: Runtime, exam: Exam, keywords: OptionKeywords, journal: Journal | None) -> list[Outcome]:
+    """One outcome for each task, in order. Those that the journal holds are not run again."""
+    outcomes = dict(journal.earlier) if journal else {}
+    model, options = Model(runtime), Options.from_keywords(keywords)
+    # All are tokenized first, so that one over-long task is refused now and not hours in.
+    pending = [(i, _tokens(runtime, exam, task, options)) for i, task in enumerate(exam.tasks) if i not in outcomes]
+    with progress_bar("Answering", len(pending)) as advance:
+        for first in range(0, len(pending), _BATCH):
+            batch = dict(pending[first : first + _BATCH])
+            started = time.perf_counter()
+            results = model.generate_many(batch.values(), **keywords)
+            seconds = (time.perf_counter() - started) / len(batch)
+            judged = [_judged(i, exam.tasks[i], result, seconds) for i, result in zip(batch, results, strict=True)]
+            if journal:
+                journal.append(judged)
+            outcomes |= {outcome.index: outcome for outcome in judged}
+            advance(len(batch))
+    return [outcomes[index] for index in range(len(exam.tasks))]
+
+
+def tally(outcomes: Sequence[Outcome]) -> Accuracy:
+    correct = sum(outcome.correct for outcome in outcomes)
+    return Accuracy(
+        accuracy=correct / len(outcomes),
+        ci95=wilson_interval(correct, len(outcomes)),
+        n=len(outcomes),
+        correct=correct,
+        truncated=sum(outcome.finish_reason == "length" for outcome in outcomes),
+        passes=sum(outcome.passes for outcome in outcomes),
+        rows=sum(outcome.rows for outcome in outcomes),
+        output_tokens=sum(outcome.output_tokens for outcome in outcomes),
+        total_s=sum(outcome.seconds for outcome in outcomes),
+    )
+
+
+def wilson_interval(correct: int, n: int) -> tuple[float, float]:
+    """At 95%. Unlike the normal approximation, it holds for few tasks and for scores near 0 or 1."""
+    centre, scale = correct + _Z_95**2 / 2, n + _Z_95**2
+    spread = _Z_95 * math.sqrt(correct * (n - correct) / n + _Z_95**2 / 4)
+    return (centre - spread) / scale if correct else 0.0, (centre + spread) / scale if correct < n else 1.0
+
+
+def _tokens(runtime: Runtime, exam: Exam, task: Task, options: Options) -> list[int]:
+    tokens = prompt_tokens(runtime, exam.prompt(task, raw=options.raw), options)
+    try:
+        return make_request(runtime, tokens, options).prompt
+    except ContextOverflow as error:
+        raise ContextOverflow(f"{exam.name}, line {task.line}: {error}") from None
+
+
+def _judged(index: int, task: Task, result: Result, seconds: float) -> Outcome:
+    return Outcome(
+        index=index,
+        prompt=task.prompt,
+        answer=task.answer,
+        output=result.text,
+        correct=is_correct(result.text, task.answer),
+        finish_reason=result.finish_reason,
+        output_tokens=result.stats.output_tokens,
+        passes=result.stats.passes,
+        rows=result.stats.rows,
+        seconds=seconds,
+        seed=result.stats.seed,
+    )

@@ -1,0 +1,113 @@
+"""What only a real process shows: signals, pipes, locales and terminals."""
+
+import contextlib
+import os
+import pty
+import socket
+import subprocess
+import sys
+
+import pytest
+from support import FIXTURES
+
+LLAMA = FIXTURES / "llama"
+TILEFILL = [sys.executable, "-m", "tilefill"]
+
+# Runs the command line, and sends it a real SIGINT during the fifth call of one function.
+INTERRUPTING = """
+import itertools, os, pkgutil, signal, sys
+from tilefill.cli import main
+
+owner, name = pkgutil.resolve_name(sys.argv.pop(1)), sys.argv.pop(1)
+original, calls = getattr(owner, name), itertools.count(1)
+
+def interrupting(*arguments):
+    if next(calls) == 5:
+        os.kill(os.getpid(), signal.SIGINT)
+    return original(*arguments)
+
+setattr(owner, name, interrupting)
+sys.exit(main())
+"""
+IN_A_PASS = [sys.executable, "-c", INTERRUPTING, "tilefill.engine.engine:Engine", "_run"]
+IN_PACKING = [sys.executable, "-c", INTERRUPTING, "tilefill.loading.sources", "pack"]
+
+
+def run(*command, stdout=subprocess.PIPE, **variables):
+    environment = os.environ | variables
+    return subprocess.run(command, stdout=stdout, stderr=subprocess.PIPE, env=environment, timeout=120, check=False)
+
+
+def test_ctrl_c_stops_generation_within_a_pass(tmp_path):
+    trace = tmp_path / "trace"
+    done = run(*IN_A_PASS, "run", LLAMA, "-p", "hi", "--ignore-eos", "--trace", trace)
+    assert (done.returncode, done.stderr) == (130, b"")
+    assert trace.read_text().count('"steps"') in (4, 5)
+
+
+def test_ctrl_c_during_packing_leaves_nothing_in_the_cache(tmp_path):
+    done = run(*IN_PACKING, "run", LLAMA, "-p", "hi", TILEFILL_CACHE=str(tmp_path))
+    assert (done.returncode, done.stderr) == (130, b"")
+    assert list((tmp_path / "packed").iterdir()) == []
+
+
+def test_ctrl_c_during_an_import_is_quiet(tmp_path):
+    (tmp_path / "numpy.py").write_text(
+        "import signal\ntry:\n    signal.raise_signal(signal.SIGINT)\nfinally:\n    raise ImportError\n"
+    )
+    search_path = os.pathsep.join([str(tmp_path), *sys.path])
+    done = run(*TILEFILL, "devices", PYTHONPATH=search_path)
+    assert (done.returncode, done.stderr) == (130, b"")
+
+
+def test_ctrl_c_stops_an_answer_and_the_chat_goes_on_until_ctrl_d():
+    ours, theirs = pty.openpty()
+    command = [*IN_A_PASS, "run", FIXTURES / "llada", "-n", "8", "--preset", "exact"]
+    environment = os.environ | {"TERM": "xterm"}
+    keys, screen = [b"one\n", b"two\n", b"\x04"], b""
+    with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
+        os.close(theirs)
+        with os.fdopen(ours, "r+b", buffering=0) as terminal, contextlib.suppress(OSError):  # Linux ends a pty with EIO
+            while data := terminal.read(4096):
+                screen += data
+                if keys and screen.count(b">>> ") > 3 - len(keys):
+                    terminal.write(keys.pop(0))
+    before, _, after = screen.decode().partition("Stopped")
+    assert process.returncode == 0
+    assert "░" in before and "tokens per pass" not in before
+    assert "8 tokens in 8 passes" in after
+
+
+def test_a_closed_pipe_ends_quietly():
+    reader, writer = os.pipe()
+    os.close(reader)
+    with os.fdopen(writer, "wb") as pipe:
+        done = run(*TILEFILL, "run", LLAMA, "-p", "hi", "-n", "20", stdout=pipe)
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_output_is_utf8_whatever_the_locale(cli):
+    arguments = ("run", LLAMA, "-p", "hi", "-n", "30")
+    expected = cli(*arguments).out
+    assert not expected.isascii()
+    assert run(*TILEFILL, *arguments, LC_ALL="C", PYTHONIOENCODING="ascii").stdout == expected.encode()
+
+
+def test_no_network(tmp_path, monkeypatch):
+    for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
+        monkeypatch.delenv(variable, raising=False)
+    with socket.socket() as not_listening:
+        not_listening.bind(("127.0.0.1", 0))
+        hub = f"http://127.0.0.1:{not_listening.getsockname()[1]}"
+        done = run(*TILEFILL, "run", "org/name", "-p", "hi", HF_ENDPOINT=hub, HF_HOME=str(tmp_path), no_proxy="*")
+    assert (done.returncode, done.stdout, done.stderr.count(b"\n")) == (2, b"", 1)
+    assert b"org/name" in done.stderr and b"network" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"), [([], "devices"), (["run", "-h"], "--top-k"), (["--version"], "tilefill")]
+)
+def test_help_and_version(cli, arguments, words):
+    status, out, err = cli(*arguments)
+    assert (status, err) == (0, "")
+    assert words in out

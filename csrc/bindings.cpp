@@ -3,15 +3,13 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "executor.h"
 #include "machine.h"
 #include "require.h"
 #include "scale_search.h"
+#include "snapshot.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -22,9 +20,9 @@ namespace {
 template <class T, size_t Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
-using NormArgument = std::pair<Vector, float>;
-using QueryArgument = std::tuple<int, float, uint64_t, bool, std::vector<int>, int, int, bool>;
-using Ints = std::vector<int>;
+using NormArgument = Fields<Vector, float>;
+using Ints = List<int>;
+using QueryArgument = Fields<int, float, uint64_t, bool, Ints, int, int, bool>;
 
 std::vector<float> copy_of(const Vector& vector) {
   std::vector<float> copy(vector.size());
@@ -32,7 +30,7 @@ std::vector<float> copy_of(const Vector& vector) {
   return copy;
 }
 
-Norm norm_of(const NormArgument& norm) { return {copy_of(norm.first), norm.second}; }
+Norm norm_of(const NormArgument& norm) { return {copy_of(std::get<0>(norm)), std::get<1>(norm)}; }
 
 std::optional<Norm> norm_of(const std::optional<NormArgument>& norm) {
   return norm ? std::optional(norm_of(*norm)) : std::nullopt;
@@ -46,11 +44,14 @@ nb::object to_numpy(std::vector<T> values) {
 }
 
 nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints visible, Ints sequences,
-             std::vector<Ints> tables, std::vector<std::tuple<int, int, int>> substitutes,
-             const std::vector<QueryArgument>& queries) {
-  Batch batch{std::move(tokens),    std::move(positions), std::move(slots),       std::move(visible),
-              std::move(sequences), std::move(tables),    std::move(substitutes), {}};
-  for (const auto& [row, temperature, key, tempered, banned, top, target, logits] : queries) {
+             const List<Ints>& tables, const List<Fields<int, int, int>>& substitutes,
+             const List<QueryArgument>& queries) {
+  Batch batch{
+      std::move(tokens), std::move(positions), std::move(slots), std::move(visible), std::move(sequences), {}, {}, {}};
+  for (const Ints& table : tables) batch.tables.push_back(table);
+  for (const auto& substitute : substitutes) batch.substitutes.push_back(substitute.plain());
+  for (const QueryArgument& query : queries) {
+    const auto& [row, temperature, key, tempered, banned, top, target, logits] = query.plain();
     batch.queries.push_back({row, temperature, key, tempered, banned, top, target, logits});
   }
   std::vector<Answer> answers;
@@ -92,7 +93,7 @@ void bind_executor(nb::module_& module) {
            })
       .def(
           "add_project",
-          [](Executor& self, int input, const std::optional<NormArgument>& norm, const std::vector<Matrix>& matrices,
+          [](Executor& self, int input, const std::optional<NormArgument>& norm, const List<Matrix>& matrices,
              const std::optional<Vector>& bias, int output, bool accumulate) {
             const auto bias_copy = bias ? std::optional(copy_of(*bias)) : std::nullopt;
             self.append([&](Workspace& space) {
@@ -106,7 +107,7 @@ void bind_executor(nb::module_& module) {
            })
       .def(
           "add_attention",
-          [](Executor& self, int input, int layer, int heads, const std::vector<float>& frequencies,
+          [](Executor& self, int input, int layer, int heads, const List<float>& frequencies,
              const std::optional<NormArgument>& query_norm, const std::optional<NormArgument>& key_norm, int window,
              int output) {
             self.append([&](Workspace& space) {

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <functional>
-#include <mutex>
 
+#include "fork_aware_mutex.h"
 #include "ops/op.h"
 
 namespace tilefill {
@@ -22,7 +22,7 @@ class Executor {
  private:
   void check(const Batch& batch) const;
 
-  std::mutex mutex_;
+  ForkAwareMutex mutex_;
   Workspace space_;
   std::vector<std::unique_ptr<Op>> ops_;
   std::vector<double> op_seconds_;

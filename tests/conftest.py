@@ -3,6 +3,9 @@ import os
 import pytest
 from hypothesis import settings
 
+# The reference back end multiplies tiny matrices, on which BLAS threads only wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

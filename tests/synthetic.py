@@ -1,0 +1,129 @@
+"""Small models with random weights, and back ends and engines that run them."""
+
+import os
+from functools import cache
+from unittest import mock
+
+import numpy as np
+
+from tilefill import _native
+from tilefill.backends.cpu import CpuBackend
+from tilefill.backends.reference import ReferenceBackend
+from tilefill.engine.engine import Engine
+from tilefill.engine.job import Job
+from tilefill.graph.ops import lower
+from tilefill.graph.spec import ModelSpec
+from tilefill.step import Query, Step
+from tilefill.tiles.formats import FORMATS
+from tilefill.tiles.layout import Tensor, pack
+
+KERNELS = _native.supported_kernels()
+DEVICES = ["reference", *KERNELS]
+KV_TYPES = ["f32", "f16", "q8", "q4"]
+
+# Awkward on purpose: 64 divides no width, heads come in threes, and the vocabulary ends inside a tile of a third chunk.
+SPEC = ModelSpec(
+    family="synthetic",
+    layers=2,
+    width=96,
+    heads=3,
+    kv_heads=1,
+    head_dim=32,
+    ffn_width=160,
+    vocab=555,
+    norm_eps=1e-5,
+    rope_frequencies=tuple(1000.0 ** -(pair / 16) for pair in range(16)),
+    max_context=512,
+    stop_tokens=(),
+    qkv_bias=True,
+    qk_norm=True,
+)
+
+
+def random_weights(spec=SPEC):
+    rng, weights = np.random.default_rng(1), {}
+    for name, shape in spec.tensor_shapes().items():
+        noise = rng.standard_normal(shape, np.float32)
+        if len(shape) == 1:
+            weights[name] = 0.2 * noise + name.endswith("norm")
+        else:
+            # Each group has a mean of its own, so that a kernel which mishandles minimums is far out.
+            means = rng.standard_normal((shape[0], shape[1] // 32), np.float32).repeat(32, axis=1)
+            weights[name] = (noise + 0.5 * means) * {"embed": 1, "head": 0.2}.get(name, shape[1] ** -0.5)
+    return weights
+
+
+def packed(weights, quant):
+    formats = {name: FORMATS[quant if array.ndim == 2 else "f32"] for name, array in weights.items()}
+    return {name: Tensor(pack(array, formats[name]), formats[name], array.shape) for name, array in weights.items()}
+
+
+@cache
+def _tensors(spec, quant):
+    return packed(random_weights(spec), quant)
+
+
+def make_backend(device=KERNELS[0], *, spec=SPEC, quant="f32", kv="f32", pages=64, threads=1, tensors=None):
+    """`device` is "reference" or the name of a CPU kernel."""
+    tensors = tensors or _tensors(spec, quant)
+    if device == "reference":
+        return ReferenceBackend(lower(spec), tensors, kv, pages)
+    with mock.patch.dict(os.environ, TILEFILL_KERNEL=device):
+        return CpuBackend(lower(spec), tensors, kv, pages, threads)
+
+
+def make_engine(device=KERNELS[0], *, pass_rows=128, cached_pages=0, trace=None, **options):
+    return Engine(make_backend(device, **options), pass_rows, cached_pages, trace)
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(SPEC.vocab, size=count).tolist()
+
+
+def logits_step(tokens, start=0, **fields):
+    """A step that asks for every row's logits."""
+    queries = [Query(row, logits=True) for row in range(len(tokens))]
+    return Step(tokens, fields.pop("positions", range(start, start + len(tokens))), queries, **fields)
+
+
+def tree_step(tokens, parents, start):
+    """Nodes go in slots from `start`, and each reads its ancestors where a chain would have had them."""
+    paths = []
+    for node, parent in enumerate(parents):
+        paths.append([*(paths[parent] if parent >= 0 else []), node])
+    swaps = [(row, start + depth, start + node) for row, path in enumerate(paths) for depth, node in enumerate(path)]
+    positions = [start + len(path) - 1 for path in paths]
+    return logits_step(tokens, positions=positions, slots=range(start, start + len(tokens)), substitutes=swaps), paths
+
+
+class StepsJob(Job):
+    """Runs fixed steps one after another, and keeps all their answers."""
+
+    def __init__(self, *steps, pages=1):
+        self.answers = []
+        super().__init__(self._decode(steps), pages)
+
+    def _decode(self, steps):
+        for step in steps:
+            answers = yield step
+            self.answers += [answer for part in answers for answer in part] if isinstance(step, list) else answers
+
+
+def run_steps(engine, *steps):
+    engine.run(job := StepsJob(*steps))
+    return job.answers
+
+
+def run_together(engine, jobs):
+    for job in jobs:
+        engine.submit(job)
+    engine.wait(lambda: all(job.finished for job in jobs))
+
+
+def logits_of(answers):
+    return np.array([answer.logits for answer in answers])
+
+
+def exactly(answers):
+    """Answers in a form that `==` compares bit for bit."""
+    return [(*answer[:-1], None if answer.logits is None else answer.logits.tobytes()) for answer in answers]

@@ -9,6 +9,8 @@
 namespace tilefill {
 namespace {
 
+constexpr float kSmallestHalf = 0x1p-24f, kCoarseScale = 64 * kSmallestHalf;
+
 struct Grid {
   float scale = 0, minimum = 0;
 };
@@ -67,7 +69,11 @@ class Group {
         consider({extreme / -(zero_ + stretch), 0});
       }
     }
-    return {round_to_half(best.scale), round_to_half(best.minimum)};
+    const Grid nearest{round_to_half(best.scale), round_to_half(best.minimum)};
+    if (!(std::fabs(best.scale) < kCoarseScale)) return nearest;
+    // Halves this small are far apart, and rounding down to one clips the largest weights.
+    const Grid wider{nearest.scale + std::copysign(kSmallestHalf, best.scale), nearest.minimum};
+    return error_of(wider) < error_of(nearest) ? wider : nearest;
   }
 
   void write_codes(Grid grid, uint8_t* out) const {
@@ -82,6 +88,15 @@ class Group {
   Floats round(int v, float offset, float inverse) const {
     const Floats clamped = minimum(maximum((x_[v] - offset) * inverse, splat(-zero_)), splat(zero_ - 1));
     return (clamped + kRounder) - kRounder;
+  }
+
+  float error_of(Grid grid) const {
+    Floats errors{};
+    for (int v = 0; v < kTileVectors; ++v) {
+      const Floats miss = round(v, grid.minimum, inverse_of(grid)) * grid.scale + grid.minimum - x_[v];
+      errors += w_[v] * miss * miss;
+    }
+    return sum_of(errors);
   }
 
   Floats x_[kTileVectors], w_[kTileVectors];

@@ -1,0 +1,73 @@
+"""The tile formats' bytes, against a decoder that reads one weight at a time."""
+
+import struct
+
+import numpy as np
+import pytest
+
+from tilefill.tiles.formats import FORMATS
+from tilefill.tiles.layout import Tensor, pack, pack_quantized, unpack
+from tilefill.tiles.quantize import Quantized
+
+TILE_BYTES = {"q4": 576, "q5": 704, "q6": 832, "q8": 1088, "f16": 2048, "f32": 4096}
+TILE_BYTES |= {f"q{bits}m": TILE_BYTES[f"q{bits}"] + 64 for bits in (4, 5, 6, 8)}
+SHAPE = (45, 96)
+
+
+def weight_at(data, name, output, input):
+    start = (output // 32 * (SHAPE[1] // 32) + input // 32) * TILE_BYTES[name]
+    tile, column, input = data[start : start + TILE_BYTES[name]], output % 32, input % 32
+    if name[0] == "f":
+        kind, size = ("<e", 2) if name == "f16" else ("<f", 4)
+        return struct.unpack_from(kind, tile, size * (32 * input + column))[0]
+
+    def field(first_plane, width):
+        plane, shift = divmod(input // 4 * width, 8)
+        return tile[128 * (first_plane + plane) + 4 * column + input % 4] // 2**shift % 2**width
+
+    bits = int(name[1])
+    code = field(0, 8) if bits == 8 else field(0, 4) + (16 * field(4, bits - 4) if bits > 4 else 0)
+    (scale,) = struct.unpack_from("<e", tile, 128 * bits + 2 * column)
+    (minimum,) = struct.unpack_from("<e", tile, 128 * bits + 64 + 2 * column) if name[-1] == "m" else (0,)
+    return scale * (code - 2 ** (bits - 1)) + minimum
+
+
+def decode(data, name):
+    data = data.tobytes()
+    assert len(data) == 2 * 3 * TILE_BYTES[name]
+    return np.float32(
+        [[weight_at(data, name, output, input) for input in range(SHAPE[1])] for output in range(SHAPE[0])]
+    )
+
+
+@pytest.fixture
+def weights():
+    return np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+
+
+@pytest.mark.parametrize("name", TILE_BYTES)
+def test_unpack_reads_what_the_bytes_say(name, weights):
+    format = FORMATS[name]
+    data = pack(weights, format)
+    assert len(data) == format.packed_bytes(SHAPE)
+    np.testing.assert_array_equal(unpack(Tensor(data, format, SHAPE)), decode(data, name))
+    assert np.abs(decode(data, name) - weights).max() <= 16 / 2 ** min(format.bits, 12)
+
+
+@pytest.mark.parametrize("name", [name for name in TILE_BYTES if name[0] == "q"])
+def test_given_codes_are_stored_exactly(name):
+    format, rng = FORMATS[name], np.random.default_rng(1)
+    codes = rng.integers(2**format.bits, size=SHAPE, dtype=np.uint8)
+    scales, minimums = np.float32(rng.integers(-99, 99, (2, 45, 3)) / 8)
+    expected = scales.repeat(32, 1) * (codes - 2.0 ** (format.bits - 1)) + minimums.repeat(32, 1) * format.has_minimum
+    np.testing.assert_array_equal(decode(pack_quantized(Quantized(codes, scales, minimums), format), name), expected)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_bands_pack_apart(name, weights):
+    bands = [pack(band, FORMATS[name]) for band in (weights[:32], weights[32:])]
+    np.testing.assert_array_equal(np.concatenate(bands), pack(weights, FORMATS[name]))
+
+
+def test_vectors_stay_float32(weights):
+    assert pack(weights[0], FORMATS["q4"]).tobytes() == struct.pack("<96f", *weights[0])

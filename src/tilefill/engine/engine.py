@@ -142,7 +142,8 @@ class Engine:
 
     def _fill(self, batch: Batch) -> list[_Share]:
         shares: list[_Share] = []
-        for job, work in [(job, work) for job in self._active for work in job.work if work.remaining]:
+        pending = [(job, work) for job in self._active for work in job.work if work.remaining]
+        for job, work in pending:
             room = self.pass_rows - len(batch.tokens)
             rows = min(room, work.remaining) if work.is_causal else work.remaining
             if job.finished or (shares and not 0 < rows <= room):
@@ -188,6 +189,8 @@ class Engine:
         job.error = error
         try:
             job.release(self.pool, self.prefix_cache)
+        except Exception as failure:  # from the decoder's own clean-up; the thread that is driving may be another's
+            job.error = error or failure
         finally:
             (self._active if job in self._active else self._waiting).remove(job)
             job.finished = True
@@ -200,15 +203,15 @@ class Engine:
 def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:
     work = share.work
     rows = slice(work.done, work.done + share.rows)
-    queries = work.step.queries[len(work.answers) :][: share.queries]
+    queries = work.queries[len(work.answers) :][: share.queries]
     return {
         "request": share.job.number,
-        "sequence": work.step.sequence,
+        "sequence": int(work.step.sequence),
         "tokens": work.tokens[rows],
         "positions": work.positions[rows],
         "slots": work.slots[rows],
         "visible": work.visible[rows],
-        "substitutes": [list(entry) for entry in work.step.substitutes],
+        "substitutes": [list(entry) for entry in work.substitutes],
         "queried": [query.row - work.done for query in queries],
         "chosen": [answer.token for answer in answers],
         "confidence": [None if math.isnan(answer.confidence) else round(answer.confidence, 6) for answer in answers],

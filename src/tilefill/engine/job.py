@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator
+from operator import index
 from typing import Any
 
 from tilefill.engine.pages import KvSequence, PagePool
@@ -47,7 +48,7 @@ class Job:
         steps = message if isinstance(message, list) else [message]
         if not steps or not all(isinstance(step, Step) for step in steps):
             raise InvalidOption(f"the decoder yielded {message!r:.40}; yield a Step, a list of steps or an Emit")
-        if len({step.sequence for step in steps}) < len(steps):
+        if len({index(step.sequence) for step in steps}) < len(steps):
             raise InvalidOption("the decoder yielded two steps for one sequence; join them, or fork the sequence")
         for step in steps:
             self._edit(step, pool)
@@ -69,13 +70,13 @@ class Job:
                 pool.truncate(self._sequences[edit.sequence], 0)
                 self._sequences[edit.sequence] = copy
             else:
-                pool.truncate(self._sequences[edit.sequence], max(edit.length, 0))
+                pool.truncate(self._sequences[edit.sequence], max(index(edit.length), 0))
 
     def _begin(self, step: Step, cache: PrefixCache, vocab: int) -> Work:
         work = Work(step, self._sequences[step.sequence], vocab)
         if self._use_prefix_cache and work.is_causal and work.sequence.length == 0:
             # A row with a query has to run, and so does at least one row.
-            skippable = step.queries[0].row if step.queries else work.rows - 1
+            skippable = work.queries[0].row if work.queries else work.rows - 1
             work.sequence = self._sequences[step.sequence] = cache.recall(work.tokens[:skippable])
             work.done = work.sequence.length
             self.cached_tokens += work.done

@@ -1,0 +1,155 @@
+"""Scheduling, and keeping one request's trouble away from the others."""
+
+import numpy as np
+import pytest
+from synthetic import (
+    DEVICES,
+    KV_TYPES,
+    SPEC,
+    StepsJob,
+    exactly,
+    logits_step,
+    make_engine,
+    packed,
+    random_tokens,
+    random_weights,
+    run_steps,
+    run_together,
+)
+
+from tilefill.engine.job import Job
+from tilefill.errors import InvalidOption, OutOfMemory, TilefillError
+from tilefill.step import Emit, Query, Sampling, Step, Truncate
+
+TOKENS = random_tokens(43)
+SOUND = [logits_step(TOKENS[:40]), *(logits_step([TOKENS[at]], at) for at in range(40, 43))]
+
+
+def asking(*arguments, **fields):
+    return Step([1], [0], [Query(0, *arguments, **fields)])
+
+
+BAD_STEPS = {
+    "not a step": "step",
+    "empty list": [],
+    "one sequence twice": [Step([1], [0]), Step([1], [0])],
+    "no rows": Step([], []),
+    "lengths": Step([1, 2], [0]),
+    "large token": Step([SPEC.vocab], [0]),
+    "negative token": Step([-1], [0]),
+    "float token": Step([1.0], [0]),
+    "gap": Step([1], [1]),
+    "one slot twice": Step([1, 2], [0, 1], slots=[0, 0]),
+    "huge position": Step([1], [2**40], visible=1, slots=[0]),
+    "sees nothing": Step([1], [0], visible=0),
+    "sees the unwritten": Step([1], [0], visible=2),
+    "unwritten stand-in": Step([1], [0], substitutes=[(0, 0, 1)]),
+    "short substitute": Step([1], [0], substitutes=[(0, 0)]),
+    "float substitute": Step([1], [0], substitutes=[(0, 0.5, 0)]),
+    "query order": Step([1, 2], [0, 1], [Query(1), Query(0)]),
+    "query row": Step([1], [0], [Query(1)]),
+    "float query row": Step([1], [0], [Query(0.5)]),
+    "target": asking(target=SPEC.vocab),
+    "top": asking(top=-1),
+    "noise key": asking(noise_key=-1),
+    "no sampling": asking(None),
+    "temperature": asking(Sampling(np.nan)),
+    "min_p": asking(Sampling(1.0, min_p=np.nan)),
+    "ban": asking(Sampling(1.0, top_p=0.5, banned=(SPEC.vocab,))),
+    "history": asking(Sampling(repetition_penalty=2), history=[SPEC.vocab]),
+}
+
+
+def error_beside_a_sound_job(job, **options):
+    engine = make_engine(**options)
+    run_together(engine, [job, sound := StepsJob(*SOUND)])
+    assert sound.error is None
+    assert exactly(sound.answers) == exactly(run_steps(make_engine(**options), *SOUND))
+    assert engine.pool.in_use == 0
+    return job.error
+
+
+@pytest.mark.parametrize("name", BAD_STEPS)
+def test_a_bad_step_is_refused_alone(name):
+    def decoder():
+        yield BAD_STEPS[name]
+
+    assert isinstance(error_beside_a_sound_job(Job(decoder(), 1)), InvalidOption)
+
+
+def test_numpy_values_and_iterators_serve_as_lists():
+    queries = (Query(row, logits=np.True_) for row in np.arange(5))
+    step = Step(np.array(TOKENS[:5]), np.arange(5), queries, np.int64(5))
+    assert exactly(run_steps(make_engine(), step)) == exactly(
+        run_steps(make_engine(), logits_step(TOKENS[:5], visible=5))
+    )
+
+
+@pytest.mark.parametrize("wants_more", [True, False], ids=["running", "closing"])
+def test_a_failing_decoder_fails_alone(wants_more):
+    def decoder():
+        try:
+            yield SOUND[0]
+            yield Emit([1])
+        finally:
+            raise KeyError("mine")
+
+    assert isinstance(error_beside_a_sound_job(Job(decoder(), 1, lambda _emit: wants_more)), KeyError)
+
+
+def test_a_decoder_that_takes_every_page_fails_alone():
+    assert isinstance(error_beside_a_sound_job(StepsJob(logits_step([1] * 200, visible=200)), pages=6), OutOfMemory)
+
+
+@pytest.mark.parametrize("quant", ["f32", "q8"])
+@pytest.mark.parametrize("kv", KV_TYPES)
+@pytest.mark.parametrize("device", DEVICES)
+def test_nan_reaches_neither_a_neighbour_nor_the_next_owner_of_its_pages(device, kv, quant):
+    weights, poison = random_weights(), min(set(range(99)) - set(TOKENS))
+    weights["embed"][poison] = np.nan
+    tensors = packed(weights, quant) | packed({"embed": weights["embed"]}, "f32")
+    engine, clean = (make_engine(device, kv=kv, tensors=tensors) for _ in range(2))
+    run_together(engine, jobs := [StepsJob(logits_step([poison] * 64)), StepsJob(*SOUND)])
+    assert "NaN" in str(jobs[0].error)
+    expected = run_steps(clean, *SOUND)
+    assert [answer.token for answer in jobs[1].answers] == [answer.token for answer in expected]
+    assert exactly(run_steps(engine, *SOUND)) == exactly(expected)
+
+
+@pytest.mark.parametrize("sampling", [Sampling(), Sampling(1.0), Sampling(1.0, top_k=3), Sampling(1.0, top_p=0.5)])
+@pytest.mark.parametrize("device", DEVICES)
+def test_one_nan_logit_is_reported(device, sampling):
+    weights = random_weights()
+    weights["head"][300] = np.nan
+    with pytest.raises(TilefillError, match="NaN"):
+        run_steps(make_engine(device, tensors=packed(weights, "f32")), asking(sampling))
+
+
+def test_causal_steps_are_chunked_and_others_never():
+    jobs = [StepsJob(logits_step(TOKENS)), StepsJob(logits_step(TOKENS, visible=43))]
+    run_together(make_engine(pass_rows=16), jobs)
+    assert [(job.passes, job.rows) for job in jobs] == [(3, 43), (1, 43)]
+
+
+def test_jobs_wait_for_pages():
+    jobs = [StepsJob(*SOUND, pages=2) for _ in range(5)]
+    run_together(make_engine(pages=4), jobs)
+    assert [(job.error, len(job.answers)) for job in jobs] == [(None, 43)] * 5
+
+
+def test_truncated_slots_cannot_be_read():
+    with pytest.raises(InvalidOption, match="gap"):
+        run_steps(make_engine(), SOUND[0], Step([1], [40], edits=[Truncate(0, 30)]))
+
+
+@pytest.mark.parametrize("end", ["cancel", "close"])
+def test_ending_jobs_frees_their_pages(end):
+    engine = make_engine(pages=2, pass_rows=8)
+    running, waiting = (engine.submit(StepsJob(*SOUND, pages=2)) for _ in range(2))
+    engine.wait(lambda: running.passes == 2)
+    assert engine.pool.in_use == 1
+    for job in (waiting, running):
+        engine.cancel(job) if end == "cancel" else engine.close()
+        assert job.finished
+        assert job.error is None if end == "cancel" else "closed" in str(job.error)
+    assert (engine.pool.in_use, running.passes, waiting.passes) == (0, 2, 0)

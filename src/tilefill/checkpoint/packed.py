@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import shutil
+import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,7 @@ _FORMAT, _VERSION = "tilefill-packed", 1
 _ALIGNMENT = 4096
 _BAND_WEIGHTS = 1 << 21
 _MAX_WORKERS = 8
+_CLOCK_TICK_NS = 20_000_000
 
 BandPacker = Callable[[str, slice, Format], Bytes]
 """Packs some outputs of a named tensor. Threads call it together."""
@@ -121,7 +123,14 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 def open_packed(folder: Path) -> Packed:
     """Map the weights, after checking that they are the bytes that were written."""
     model = read_manifest(folder)
-    spec, path = ModelSpec.from_json(model["spec"]), folder / WEIGHTS
+    try:
+        return _map_weights(model, folder / WEIGHTS)
+    except (KeyError, TypeError) as error:  # a sound checksum over fields that another release wrote
+        raise UnsupportedModel(f"{folder / MANIFEST} has unknown or missing fields; pack the model again") from error
+
+
+def _map_weights(model: dict[str, Any], path: Path) -> Packed:
+    spec = ModelSpec.from_json(model["spec"])
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -144,7 +153,9 @@ def open_packed(folder: Path) -> Packed:
         for name, tensor in tensors.items():
             if zlib.crc32(tensor.data.data) != model["tensors"][name]["crc32"]:
                 raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")
-        with contextlib.suppress(OSError):
-            stamp.parent.mkdir(parents=True, exist_ok=True)
-            stamp.touch()
+        # File times are coarse: a write within the same tick as the last would leave them as they are.
+        if abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS:
+            with contextlib.suppress(OSError):
+                stamp.parent.mkdir(parents=True, exist_ok=True)
+                stamp.touch()
     return Packed(spec, model["quant"], model["origin"], tensors)

@@ -1,7 +1,7 @@
 """The one question that every policy asks: what do n rows cost here?"""
 
 import json
-import math
+import sys
 from bisect import bisect_left
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -78,7 +78,7 @@ def _problem(fields: dict[str, Any]) -> str | None:
         column = fields.get(name, None if name == "body_seconds" else [0] * len(rows))
         if not isinstance(column, list) or len(column) != len(rows):
             return f"{name!r} must have one entry for each of 'rows'"
-        if not all(type(seconds) in (int, float) and 0 <= seconds < math.inf for seconds in column):
+        if not all(type(seconds) in (int, float) and 0 <= seconds <= sys.float_info.max for seconds in column):
             return f"{name!r} must hold finite numbers that are not negative"
     if min(fields["body_seconds"]) == 0:
         return "'body_seconds' must be above zero"

@@ -1,0 +1,50 @@
+import json
+from dataclasses import replace
+
+import pytest
+from synthetic import make_backend
+
+from tilefill.cost import CostTable
+from tilefill.engine.measure import measure_costs
+from tilefill.errors import InvalidOption
+
+TABLE = CostTable("toy", "simulated", (2, 4, 8), (1.0, 2.0, 6.0), (0.1, 0.2, 0.4), (0.01, 0.01, 0.03))
+
+
+@pytest.mark.parametrize(
+    ("rows", "smooth", "stepped"),
+    [(0, 0, 0), (1, 1, 1), (3, 1.5, 2), (4, 2, 2), (5, 3, 6), (16, 12, 12), (19, 14.25, 14)],
+)
+def test_between_and_beyond_the_listed_rows(rows, smooth, stepped):
+    assert TABLE.seconds(rows, queries=0) == pytest.approx(smooth)
+    assert replace(TABLE, stepped=True).seconds(rows, queries=0) == pytest.approx(stepped)
+
+
+def test_queries_and_context_add_their_cost():
+    assert TABLE.seconds(8, context=100) == pytest.approx(6 + 0.4 + 3)
+    assert TABLE.seconds(8, queries=2) == pytest.approx(6.1)
+
+
+def test_round_trip(tmp_path):
+    for table in (TABLE, replace(TABLE, stepped=True), measure_costs(make_backend(), "here")):
+        table.save(tmp_path / "table.json")
+        assert CostTable.load(tmp_path / "table.json") == table
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("format", "other", "not a cost table"),
+        ("version", 2, "version 2"),
+        ("colour", 1, "colour"),
+        *(("rows", rows, "rising") for rows in ([], [2, 2, 8], [0, 4, 8], [2.0, 4, 8], None)),
+        ("body_seconds", [1, 2], "one entry"),
+        ("body_seconds", [0, 1, 2], "above zero"),
+        *(("head_seconds", [1, 2, bad], "finite") for bad in (-1, float("nan"), float("inf"), 10**400, "1", True)),
+        ("stepped", 1, "true or false"),
+    ],
+)
+def test_refusals(tmp_path, key, value, cause):
+    (tmp_path / "table.json").write_text(json.dumps(TABLE.to_json() | {key: value}))
+    with pytest.raises(InvalidOption, match=cause):
+        CostTable.load(tmp_path / "table.json")

@@ -82,8 +82,14 @@ class Options:
             raise InvalidOption(f"decoder is {self.decoder!r:.40}; give a decoder such as tilefill.Diffusion('exact')")
 
 
+def _is_list(value: object) -> bool:
+    if isinstance(value, np.ndarray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def checked_tokens(tokens: Any, vocab: int) -> list[int]:
-    if not isinstance(tokens, Sequence | np.ndarray) or isinstance(tokens, str | bytes):
+    if not _is_list(tokens):
         raise InvalidOption(f"{tokens!r:.40} is not a list of token ids; give one, as tokenize() returns")
     return [whole_number("a token id", token, 0, vocab - 1) for token in tokens]
 
@@ -96,7 +102,7 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
         tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
     elif isinstance(prompt, str):
         tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}], options.chat_template_kwargs)
-    elif not isinstance(prompt, Sequence | np.ndarray) or isinstance(prompt, bytes):
+    elif not _is_list(prompt):
         raise InvalidOption(f"the prompt is {prompt!r:.40}; give a string, chat messages or token ids")
     elif len(prompt) == 0 or isinstance(prompt[0], Integral):
         tokens = prompt

@@ -21,6 +21,8 @@ include(cmake/kernels.cmake)
 option(TILEFILL_NATIVE_TESTS "Build the native tests instead of the Python module" OFF)
 if(TILEFILL_NATIVE_TESTS)
   add_subdirectory(tests/native)
+  add_executable(exp_table benchmarks/exp_table.cpp)
+  target_link_libraries(exp_table PRIVATE core)
   return()
 endif()
 

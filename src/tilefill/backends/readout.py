@@ -52,7 +52,7 @@ def answer_from_logits(logits: NDArray[np.float32], query: Query) -> Answer:
 
 
 def choose_among(tokens: Tokens, logprobs: Scores, query: Query, answer: Answer) -> Answer:
-    """Complete an answer from the candidates that top-k left, with their log-probabilities as the query reports them."""
+    """Complete an answer from the candidates that top-k left, and their reported log-probabilities."""
     sampling = query.sampling
     scores = logprobs if sampling.tempered else logprobs / (sampling.temperature or 1)
     if filters_matter(sampling):

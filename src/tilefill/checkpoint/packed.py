@@ -1,4 +1,4 @@
-"""A packed folder: a manifest, and one file of tiles in order of use. See docs/formats.md."""
+"""A packed folder: a manifest, and one file of tiles. See docs/formats.md."""
 
 import contextlib
 import errno
@@ -9,12 +9,10 @@ import os
 import shutil
 import time
 import zlib
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,27 +20,29 @@ from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
 from tilefill.files import cache_root, read_json
 from tilefill.graph.spec import ModelSpec
 from tilefill.progress import progress_bar, size_text
-from tilefill.tiles.formats import FORMATS, TILE, Format
+from tilefill.tiles.formats import FORMATS, Format
 from tilefill.tiles.layout import Bytes, Tensor
 
 MANIFEST, WEIGHTS = "tilefill.json", "weights.bin"
 _FORMAT, _VERSION = "tilefill-packed", 1
 _ALIGNMENT = 4096
-_BAND_WEIGHTS = 1 << 21
-_MAX_WORKERS = 8
 _CLOCK_TICK_NS = 20_000_000
-
-BandPacker = Callable[[str, slice, Format], Bytes]
-"""Packs some outputs of a named tensor. Threads call it together."""
 
 
 @dataclass(frozen=True)
 class Packed:
     spec: ModelSpec
-    quant: str
     origin: str
     """Identifies what the weights were made from."""
     tensors: dict[str, Tensor]
+
+
+class Manifest(NamedTuple):
+    spec: ModelSpec
+    quant: str
+    origin: str
+    entries: dict[str, tuple[Format, int, int]]
+    """Each tensor's format, offset and checksum."""
 
 
 @contextlib.contextmanager
@@ -65,17 +65,16 @@ def write_packed(
     quant: str,
     origin: str,
     formats: Mapping[str, Format],
-    pack: BandPacker,
-    threads: int,
+    bands: Iterable[tuple[str, Bytes]],
 ) -> None:
-    """Stream the tensors band by band, so that memory stays small whatever the model's size."""
+    """`bands` streams each tensor's bytes in turn, so that memory stays small whatever the model's size."""
     shapes = spec.tensor_shapes()
     total = sum(formats[name].packed_bytes(shape) for name, shape in shapes.items())
     if total > (free := shutil.disk_usage(folder).free):
         raise OSError(errno.ENOSPC, f"the weights take {size_text(total)} and {size_text(free)} is free")
     entries: dict[str, dict[str, Any]] = {}
     with (folder / WEIGHTS).open("wb") as file, progress_bar(f"Packing to {quant}", total) as advance:
-        for name, band in _packed_bands(shapes, formats, pack, min(threads, _MAX_WORKERS)):
+        for name, band in bands:
             if name not in entries:
                 file.write(bytes(-file.tell() % _ALIGNMENT))
                 entries[name] = {"format": formats[name].name, "offset": file.tell(), "crc32": 0}
@@ -89,27 +88,11 @@ def write_packed(
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
-def _packed_bands(
-    shapes: Mapping[str, tuple[int, ...]], formats: Mapping[str, Format], pack: BandPacker, workers: int
-) -> Iterator[tuple[str, Bytes]]:
-    ahead: deque[tuple[str, Future[Bytes]]] = deque()
-    with ThreadPoolExecutor(workers) as pool:
-        for name, shape in shapes.items():
-            outputs = shape[0] if len(shape) == 1 else max(1, _BAND_WEIGHTS // shape[1] // TILE) * TILE
-            for start in range(0, shape[0], outputs):
-                ahead.append(
-                    (name, pool.submit(pack, name, slice(start, min(start + outputs, shape[0])), formats[name]))
-                )
-                if len(ahead) > workers:
-                    yield ahead[0][0], ahead.popleft()[1].result()
-        yield from ((name, future.result()) for name, future in ahead)
-
-
 def _checksum(model: object) -> int:
     return zlib.crc32(json.dumps(model, sort_keys=True).encode())
 
 
-def read_manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     manifest = read_json(path)
     if manifest.get("format") == _FORMAT and manifest.get("version") != _VERSION:
@@ -117,20 +100,18 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     model = manifest.get("model")
     if not isinstance(model, dict) or manifest.get("crc32") != _checksum(model):
         raise CorruptFile(f"{path} is damaged or has been edited; copy or pack the model again")
-    return model
+    try:
+        spec, stored = ModelSpec.from_json(model["spec"]), model["tensors"]
+        listed = {name: stored[name] for name in spec.tensor_shapes()}
+        entries = {name: (FORMATS[at["format"]], at["offset"], at["crc32"]) for name, at in listed.items()}
+        return Manifest(spec, model["quant"], model["origin"], entries)
+    except (KeyError, TypeError) as error:  # a sound checksum over fields that another release wrote
+        raise UnsupportedModel(f"{path} has unknown or missing fields; upgrade tilefill, or pack again") from error
 
 
 def open_packed(folder: Path) -> Packed:
     """Map the weights, after checking that they are the bytes that were written."""
-    model = read_manifest(folder)
-    try:
-        return _map_weights(model, folder / WEIGHTS)
-    except (KeyError, TypeError) as error:  # a sound checksum over fields that another release wrote
-        raise UnsupportedModel(f"{folder / MANIFEST} has unknown or missing fields; pack the model again") from error
-
-
-def _map_weights(model: dict[str, Any], path: Path) -> Packed:
-    spec = ModelSpec.from_json(model["spec"])
+    manifest, path = read_manifest(folder), folder / WEIGHTS
     try:
         with path.open("rb") as file:
             status = os.fstat(file.fileno())
@@ -140,22 +121,22 @@ def _map_weights(model: dict[str, Any], path: Path) -> Packed:
     with contextlib.suppress(AttributeError, OSError):
         mapping.madvise(mmap.MADV_HUGEPAGE)
     data, tensors = np.frombuffer(mapping, np.uint8), {}
-    for name, shape in spec.tensor_shapes().items():
-        format, start = FORMATS[model["tensors"][name]["format"]], model["tensors"][name]["offset"]
+    for name, shape in manifest.spec.tensor_shapes().items():
+        format, start, _ = manifest.entries[name]
         if (end := start + format.packed_bytes(shape)) > len(data):
             raise CorruptFile(f"{path} is cut short inside {name}; copy or pack the model again")
         tensors[name] = Tensor(data[start:end], format, shape)
 
     # Any write changes the file's times, so a file that has passed once need not be read again.
-    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, _checksum(model))
+    identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, manifest)
     stamp = cache_root() / "verified" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     if not os.path.exists(stamp):  # noqa: PTH110 (unlike pathlib, it raises nothing for an unreadable cache)
         for name, tensor in tensors.items():
-            if zlib.crc32(tensor.data.data) != model["tensors"][name]["crc32"]:
+            if zlib.crc32(tensor.data.data) != manifest.entries[name][2]:
                 raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")
         # File times are coarse: a write within the same tick as the last would leave them as they are.
         if abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS:
             with contextlib.suppress(OSError):
                 stamp.parent.mkdir(parents=True, exist_ok=True)
                 stamp.touch()
-    return Packed(spec, model["quant"], model["origin"], tensors)
+    return Packed(manifest.spec, manifest.origin, tensors)

@@ -4,8 +4,10 @@ from tilefill.graph.spec import ModelSpec
 from tilefill.tiles.formats import FORMATS, Format
 
 QUANTS = ("q4", "q8", "f16", "f32")
-REVISION = 1
+REVISION = 2
 """Raise this when the same checkpoint would pack to other bytes, so that cached copies are rebuilt."""
+_SPARE_BYTES = 0.04
+"""The share of a q4 model's size that goes to its most sensitive tensors."""
 
 
 def resolve_quant(quant: str, spec: ModelSpec) -> str:
@@ -14,11 +16,27 @@ def resolve_quant(quant: str, spec: ModelSpec) -> str:
 
 
 def formats_for(spec: ModelSpec, quant: str) -> dict[str, Format]:
-    head = "embed" if spec.tied_head else "head"
-    formats = {name: "f32" if len(shape) == 1 else quant for name, shape in spec.tensor_shapes().items()}
-    if quant == "q4":
-        formats[head] = "q6"
-    return {name: FORMATS[format] for name, format in formats.items()}
+    shapes = spec.tensor_shapes()
+    formats = {name: FORMATS["f32" if len(shape) == 1 else quant] for name, shape in shapes.items()}
+    if quant != "q4":
+        return formats
+    coarse, fine = FORMATS["q4"], FORMATS["q6"]
+    formats["embed" if spec.tied_head else "head"] = fine
+    spare = _SPARE_BYTES * sum(formats[name].packed_bytes(shape) for name, shape in shapes.items())
+    for names in _by_sensitivity(spec):
+        extra = sum(fine.packed_bytes(shapes[name]) - coarse.packed_bytes(shapes[name]) for name in names)
+        if extra <= spare:
+            formats |= dict.fromkeys(names, fine)
+            spare -= extra
+    return formats
+
+
+def _by_sensitivity(spec: ModelSpec) -> list[list[str]]:
+    """In falling order of the divergence that a byte removed on SmolLM2: values, keys, then the outermost layers."""
+    layers = range(spec.layers)
+    outside_in = sorted(layers, key=lambda layer: (min(layer, spec.layers - 1 - layer), -layer))
+    values, keys = ([f"layers.{layer}.{name}" for layer in layers] for name in "vk")
+    return [values, keys, *([f"layers.{layer}.down"] for layer in outside_in)]
 
 
 def packed_size(spec: ModelSpec, quant: str) -> int:

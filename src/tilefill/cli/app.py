@@ -17,7 +17,7 @@ from tilefill.errors import (
     UnsupportedModel,
 )
 
-COMMANDS = ("run", "bench", "eval", "info", "devices")
+COMMANDS = ("run", "bench", "eval", "pack", "info", "devices")
 """Each is a module of this package that exports `command`."""
 
 _FAILED, _BAD_INPUT = 1, 2

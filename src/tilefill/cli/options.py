@@ -118,6 +118,8 @@ def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None) -
 
 load_options = _group("load", _LOAD, LoadOptions)
 """Gives `load: LoadOptions`."""
+packing_options = _group("load", {name: _LOAD[name] for name in ("quant", "threads", "adapter")}, LoadOptions)
+"""Gives `load: LoadOptions`, from the flags that matter to packing."""
 generation_options = _group("generation", _GENERATION, _generation)
 """Gives `generation: OptionKeywords`, which holds only the flags that were given."""
 decoder_options = _group("decoder", _DECODER, _decoder)

@@ -24,5 +24,5 @@ def _as_typed(text: str, name: str) -> str:
     if "\0" in text:
         raise InvalidOption(f"{name} holds NUL bytes, so it is not plain text; save it as UTF-8 text")
     if not text.strip():
-        raise InvalidOption(f"{name} is empty; put the prompt there, or give it with -p TEXT")
+        raise InvalidOption(f"{name} is empty; put some text in it")
     return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")

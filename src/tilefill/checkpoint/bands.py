@@ -1,0 +1,31 @@
+"""Packs a model's tensors a band of outputs at a time, on several threads."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from tilefill.graph.spec import ModelSpec
+from tilefill.tiles.formats import TILE
+from tilefill.tiles.layout import Bytes
+
+_BAND_WEIGHTS = 1 << 21
+_MAX_WORKERS = 8
+
+
+def bands_of(shape: tuple[int, ...], weights: int = _BAND_WEIGHTS) -> list[slice]:
+    """Whole strips of about this many weights. A vector is one band."""
+    outputs = shape[0] if len(shape) == 1 else max(1, weights // shape[1] // TILE) * TILE
+    return [slice(start, min(start + outputs, shape[0])) for start in range(0, shape[0], outputs)]
+
+
+def packed_bands(spec: ModelSpec, pack: Callable[[str, slice], Bytes], threads: int) -> Iterator[tuple[str, Bytes]]:
+    """In order, with only a few bands in memory at once."""
+    ahead: deque[tuple[str, Future[Bytes]]] = deque()
+    workers = min(threads, _MAX_WORKERS)
+    with ThreadPoolExecutor(workers) as pool:
+        for name, shape in spec.tensor_shapes().items():
+            for band in bands_of(shape):
+                ahead.append((name, pool.submit(pack, name, band)))
+                if len(ahead) > workers:
+                    yield ahead[0][0], ahead.popleft()[1].result()
+        yield from ((name, future.result()) for name, future in ahead)

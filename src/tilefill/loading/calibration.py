@@ -1,0 +1,85 @@
+"""Packs weights with rounding errors compensated on the user's text.
+
+The text runs through the graph one op at a time, so only that op's weights are in memory, and each op is calibrated
+on the output of the already rounded ops before it.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+
+import numpy as np
+
+from tilefill.backends.base import Batch
+from tilefill.backends.reference import ReferenceBackend
+from tilefill.checkpoint.bands import bands_of
+from tilefill.errors import InvalidOption
+from tilefill.graph.ops import Embed, Gated, Head, KeepQueried, Project, lower
+from tilefill.graph.spec import ModelSpec
+from tilefill.loading.sources import Reader
+from tilefill.step import pages_for
+from tilefill.tiles.compensate import Compensator
+from tilefill.tiles.formats import Format
+from tilefill.tiles.layout import Bytes, Tensor, pack, pack_quantized, unpack
+from tilefill.tiles.quantize import Floats
+
+_WINDOW, _MAX_WINDOWS = 256, 64
+_MIN_TOKENS = 4 * _WINDOW
+_BAND_WEIGHTS = 1 << 25
+
+
+def calibration_batches(spec: ModelSpec, tokens: Sequence[int]) -> list[Batch]:
+    """Windows spread evenly over the text. A diffusion model sees them partly masked, as it does when it decodes."""
+    if len(tokens) < _MIN_TOKENS:
+        raise InvalidOption(
+            f"the calibration text has {len(tokens)} tokens; give at least {_MIN_TOKENS}, "
+            f"and {_WINDOW * _MAX_WINDOWS} for the best result"
+        )
+    random, positions, batches = np.random.default_rng(0), list(range(_WINDOW)), []
+    for start in np.linspace(0, len(tokens) - _WINDOW, min(_MAX_WINDOWS, len(tokens) // _WINDOW), dtype=int):
+        window, visible = np.array(tokens[start : start + _WINDOW]), [position + 1 for position in positions]
+        if spec.diffusion:
+            answer = window[_WINDOW // 2 :]
+            answer[random.random(len(answer)) < random.random()] = spec.diffusion.mask_token
+            visible = [_WINDOW] * _WINDOW
+        table = list(range(pages_for(_WINDOW)))
+        batches.append(Batch(window.tolist(), positions, positions, visible, [0] * _WINDOW, [table]))
+    return batches
+
+
+def calibrated_bands(
+    spec: ModelSpec, formats: Mapping[str, Format], read: Reader, batches: list[Batch]
+) -> Iterator[tuple[str, Bytes]]:
+    graph, shapes = lower(spec), spec.tensor_shapes()
+    backend = ReferenceBackend(graph, {}, "f16", pages_for(_WINDOW))
+    activations: list[dict[str, Floats]] = [{} for _ in batches]
+    for name in (name for name, shape in shapes.items() if len(shape) == 1):
+        backend.weights[name] = read(name, slice(None))
+        yield name, pack(backend.weights[name], formats[name])
+
+    for op in graph.ops:
+        if isinstance(op, KeepQueried) or (isinstance(op, Head) and spec.tied_head):
+            continue  # Every row counts here; and a tied head is the embedding, whose rows must each stay close.
+        compensator = None
+        names: tuple[str, ...] = (op.table,) if isinstance(op, Embed) else ()
+        if isinstance(op, Project | Gated | Head):
+            names, inputs = op.matrices, (backend.norm(buffers[op.input], op.norm) for buffers in activations)
+            compensator = Compensator(reduce(np.add, (x.T @ x for x in inputs)))
+        for name in names:
+            bands = list(_bands(name, shapes[name], formats[name], read, compensator))
+            yield from ((name, band) for band in bands)
+            if not isinstance(op, Head):
+                backend.weights[name] = unpack(Tensor(np.concatenate(bands), formats[name], shapes[name]))
+        if not isinstance(op, Head):
+            with np.errstate(over="ignore"):
+                for buffers, batch in zip(activations, batches, strict=True):
+                    backend.apply(op, buffers, batch)
+            for name in names:
+                del backend.weights[name]
+
+
+def _bands(
+    name: str, shape: tuple[int, ...], format: Format, read: Reader, compensator: Compensator | None
+) -> Iterator[Bytes]:
+    for band in bands_of(shape, _BAND_WEIGHTS):
+        weights = read(name, band)
+        yield pack_quantized(compensator.quantize(weights, format), format) if compensator else pack(weights, format)

@@ -1,0 +1,43 @@
+"""Writes a self-contained packed folder, to copy to a device."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from threadpoolctl import threadpool_limits
+
+from tilefill.checkpoint.packed import new_folder, write_packed
+from tilefill.checkpoint.recipe import formats_for
+from tilefill.errors import InvalidOption
+from tilefill.loading.calibration import calibrated_bands, calibration_batches
+from tilefill.loading.sources import RANDOM_ORIGIN, Source, rounded_bands
+from tilefill.tiles.formats import FORMATS
+from tilefill.tiles.layout import Bytes
+
+
+def pack_folder(source: Source, target: Path, threads: int, calibration_text: str | None = None) -> None:
+    if target.is_symlink() or (target.exists() and not (target.is_dir() and not any(target.iterdir()))):
+        raise InvalidOption(f"{target} already exists; remove it, or name a new or empty folder")
+    spec, tokenizer, formats = source.spec, source.tokenizer(), formats_for(source.spec, source.quant)
+    origin = RANDOM_ORIGIN if source.random_weights else Path(source.name).name
+    bands: Iterable[tuple[str, Bytes]]
+    if calibration_text is not None:
+        if source.reader is None:
+            raise InvalidOption(f"{source.name} has no original weights to calibrate; name the model's checkpoint")
+        if not FORMATS[source.quant].is_integer:
+            raise InvalidOption(f"{source.quant} has no rounding to calibrate; use --quant q4 or q8")
+        batches = calibration_batches(spec, tokenizer.encode(calibration_text))
+        origin, bands = f"{origin}, calibrated", calibrated_bands(spec, formats, source.reader(), batches)
+    elif source.reader:
+        bands = rounded_bands(spec, source.quant, source.reader(), threads)
+    else:
+        tensors = source.weights(threads).tensors
+        formats = {name: tensor.format for name, tensor in tensors.items()}
+        bands = ((name, tensor.data) for name, tensor in tensors.items())
+
+    target = target.resolve()
+    with new_folder(target, target.with_name(f".{target.name}.{os.getpid()}.partial")) as folder:
+        for name, text in tokenizer.files().items():
+            (folder / name).write_text(text, encoding="utf-8")
+        with threadpool_limits(threads if calibration_text else 1):
+            write_packed(folder, spec, source.quant, origin, formats, bands)

@@ -7,7 +7,6 @@ INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/python -
 
 demo: .venv/installed
 	$(BIN)/tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3"
-	$(BIN)/tilefill run demo-diffusion -p "What is the capital of France?"
 
 test: .venv/installed-dev
 	$(BIN)/pytest

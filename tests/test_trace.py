@@ -27,3 +27,13 @@ def test_a_trace_accounts_for_the_run(tmp_path, family):
 def test_an_unwritable_path_is_refused(tmp_path):
     with pytest.raises(tilefill.InvalidOption, match="cannot write the trace"):
         tilefill.load(FIXTURES / "llama", trace=tmp_path / "absent" / "trace")
+
+
+def test_only_an_earlier_trace_is_replaced(tmp_path):
+    (path := tmp_path / "prompt.txt").write_text("my prompt")
+    with pytest.raises(tilefill.InvalidOption, match="not a trace"):
+        tilefill.load(FIXTURES / "llama", trace=path)
+    assert path.read_text() == "my prompt"
+    for _ in range(2):
+        tilefill.load(FIXTURES / "llama", trace=tmp_path / "trace").close()
+    assert len((tmp_path / "trace").read_text().splitlines()) == 1

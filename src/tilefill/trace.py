@@ -6,15 +6,25 @@ from typing import Any
 
 from tilefill.errors import InvalidOption, TilefillError
 
+_FORMAT = "tilefill-trace"
+
+
+def _may_replace(path: Path) -> bool:
+    with path.open("rb") as file:
+        opening = file.read(64)
+    return not opening or _FORMAT.encode() in opening
+
 
 class TraceWriter:
     def __init__(self, path: Path, header: dict[str, Any]) -> None:
         try:
+            if path.is_file() and not _may_replace(path):
+                raise InvalidOption(f"{path} exists and is not a trace; remove it, or choose another path")
             self._file = path.open("wb", buffering=0)
         except OSError as error:
             raise InvalidOption(f"cannot write the trace {path}: {error.strerror}; choose another path") from None
         self._path, self._length = path, 0
-        self.write({"format": "tilefill-trace", "version": 1, **header})
+        self.write({"format": _FORMAT, "version": 1, **header})
 
     def write(self, record: dict[str, Any]) -> None:
         """Append a whole line or nothing, so that an interrupted run leaves a trace that still opens."""

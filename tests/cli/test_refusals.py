@@ -61,7 +61,7 @@ def test_truncated_weights(cli, tmp_path):
 
 
 def test_over_long_prompt(cli):
-    assert_refused(cli("run", LLAMA, "-c", 64, "-p", "x" * 100), "exceed the context of 64")
+    assert_refused(cli("run", LLAMA, "-c", 64, "-p", "x" * 100), "no room in the context of 64")
 
 
 def test_prompts_that_are_too_large_or_not_text(cli, tmp_path):

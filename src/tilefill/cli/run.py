@@ -10,7 +10,7 @@ from tilefill.cli.answer import show_answer, summary
 from tilefill.cli.chat import chat
 from tilefill.cli.options import check_decoder_suits, decoder_options, generation_options, json_option, load_options
 from tilefill.cli.output import print_json
-from tilefill.cli.prompts import prompt_from_file, prompt_from_stdin
+from tilefill.cli.prompts import prompt_from_file, prompt_from_stdin, stdin_has_unread_input
 from tilefill.decoding.request import Decoder
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import LoadOptions, start
@@ -54,6 +54,8 @@ def command(
     opening = [] if system is None else [{"role": "system", "content": system}]
 
     runtime = start(name, load)
+    if (text is not None or file is not None) and stdin_has_unread_input():
+        notice("Piped input is ignored when -p or -f gives the prompt.")
     with Model(runtime) as model:
 
         def answer(prompt: Prompt) -> str:

@@ -1,11 +1,9 @@
 """The scheduler. It has no thread of its own: a caller that is waiting runs passes for every job, one at a time."""
 
 import math
-import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -14,6 +12,7 @@ from tilefill.cost import CostTable
 from tilefill.engine.job import Job
 from tilefill.engine.pages import PagePool
 from tilefill.engine.prefix_cache import PrefixCache
+from tilefill.engine.turn import Turn
 from tilefill.engine.work import Work
 from tilefill.errors import OutOfMemory, TilefillError
 from tilefill.step import Answer, Emit
@@ -48,8 +47,8 @@ class Engine:
         self._waiting: deque[Job] = deque()
         self._active: list[Job] = []
         self._numbers = count()
-        self._turn = threading.Condition()
-        self._driving = self._closed = False
+        self._turn = Turn()
+        self._closed = False
 
     def submit(self, job: Job) -> Job:
         job.number = next(self._numbers)
@@ -58,8 +57,8 @@ class Engine:
 
     def run(self, job: Job) -> None:
         """Run one job to its end."""
-        self.submit(job)
         try:
+            self.submit(job)
             self.wait(lambda: job.finished)
         finally:
             self.cancel(job)
@@ -69,39 +68,18 @@ class Engine:
     def wait(self, ready: Callable[[], bool]) -> None:
         """Run passes, or let another waiting thread run them, until `ready()`."""
         while not ready():
-            with self._driver(ready) as driving:
-                if driving:
-                    self._advance()
+            self._turn.run(self._advance, unless=ready)
 
     def cancel(self, job: Job) -> None:
         """Never blocks: if a pass is under way, its end frees the job's pages."""
         job.cancelled = True
-        with self._driver(lambda: job.finished or self._driving) as driving:
-            if driving:
-                self._reap()
+        self._turn.run(self._reap, unless=lambda: job.finished or self._turn.taken)
 
     def close(self) -> None:
         self._closed = True
-        with self._driver(lambda: False):
-            self._reap()
-            if self.trace:
-                self.trace.close()
-
-    @contextmanager
-    def _driver(self, no_need: Callable[[], bool]) -> Iterator[bool]:
-        """Become the one thread that may touch the engine's state, unless the need passes first."""
-        driving = False
-        try:
-            with self._turn:
-                self._turn.wait_for(lambda: no_need() or not self._driving)
-                if not no_need():
-                    driving = self._driving = True
-            yield driving
-        finally:
-            if driving:
-                with self._turn:
-                    self._driving = False
-                    self._turn.notify_all()
+        self._turn.run(self._reap)
+        if self.trace:
+            self.trace.close()
 
     def _advance(self) -> None:
         self._reap()

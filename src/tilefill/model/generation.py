@@ -37,8 +37,8 @@ class Generation:
 
     def chunks(self) -> Generator[Chunk, None, None]:
         engine = self._runtime.engine
-        engine.submit(self.job)
         try:
+            engine.submit(self.job)
             while True:
                 engine.wait(lambda: bool(self._chunks) or self.job.finished)
                 if not self._chunks:

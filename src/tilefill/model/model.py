@@ -46,7 +46,7 @@ class Model:
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionKeywords]) -> list[Result]:
         """Answer several prompts in shared passes. Each result equals that of its own single run."""
-        if isinstance(prompts, str) or not isinstance(prompts, Iterable):
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidOption(f"prompts is {prompts!r:.40}; give a list of prompts, or call generate")
         engine = self._runtime.engine
         generations = [self._generation(prompt, options, live=False) for prompt in prompts]

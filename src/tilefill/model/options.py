@@ -119,12 +119,12 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options) -> Reque
     spec, rules = runtime.spec, runtime.spec.diffusion
     room = runtime.context - len(prompt)
     if room < (options.max_tokens or 1):
-        larger = runtime.context < spec.max_context
+        needed = len(prompt) + (options.max_tokens or 1)
+        output = f" and {options.max_tokens} to generate exceed" if options.max_tokens else " leave no room in"
         raise ContextOverflow(
-            f"the prompt's {len(prompt)} tokens and {options.max_tokens or 1} to generate exceed the context of "
-            f"{runtime.context}; shorten the prompt"
+            f"the prompt's {len(prompt)} tokens{output} the context of {runtime.context}; shorten the prompt"
             + (", lower max_tokens" if room > 0 else "")
-            + (f" or raise context (at most {spec.max_context})" if larger else "")
+            + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
         )
     stops = frozenset(token for token in (*spec.stop_tokens, *runtime.tokenizer.end_tokens) if token < spec.vocab)
     sampling = Sampling(

@@ -31,5 +31,6 @@ for variant in ("neon_i8mm", "neon_dot", "portable"):
         )
         for body in innermost_loops(function):
             if work := sum(MULTIPLY_ADDS.get(op, 0) for op in body):
-                kind = "one row" if "prfm" in body else "four rows"
-                print(f"{variant:10} {name} {kind:9} {len(body):4} instructions, {len(body) / work:.3f} a multiply-add")
+                kind = "one row" if "prfm" in body else "many rows"
+                useful = work // 2 if kind == "one row" and "smmla" in body else work  # its second row is idle
+                print(f"{variant:10} {name} {kind:9} {len(body) / useful:.3f} instructions a multiply-accumulate")

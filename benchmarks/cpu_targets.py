@@ -16,6 +16,7 @@ from tilefill.backends.cpu import CpuBackend
 from tilefill.engine.measure import MEASURING_PAGES, measure_costs
 from tilefill.families.shapes import shape_spec
 from tilefill.graph.ops import lower
+from tilefill.loading.sources import open_source
 from tilefill.tiles.formats import FORMATS
 from tilefill.tiles.layout import Tensor, pack
 
@@ -24,6 +25,7 @@ SMOL = "HuggingFaceTB/SmolLM2-{}-Instruct"
 
 def bench(size, *flags, peer=None, gguf=None, kernel=""):
     command = [sys.executable, "-m", "tilefill", "bench", SMOL.format(size), "--json", *flags]
+    subprocess.run([*command[:6], "-p", "1", "-n", "0"], check=True, stdout=subprocess.DEVNULL)  # for a warm start
     command += ["--peer", peer, "--peer-model", gguf] if peer else []
     report = json.loads(subprocess.check_output(command, env=os.environ | {"TILEFILL_KERNEL": kernel}))
     return report | {row["test"]: row for row in report["results"]}
@@ -67,7 +69,7 @@ def main(folder):
 
     print(f"\nMachine: {large['machine']}")
     print(f"1.7B weights: {large['model']['weight_bytes'] / large['tg32']['peer']['weight_bytes']:.3f}x the peer's")
-    spec = tilefill.load(SMOL.format("1.7B"))._runtime.spec
+    spec = open_source(SMOL.format("1.7B")).spec
     kv = (2048 + 32) * spec.layers * spec.kv_heads * spec.head_dim * 4
     spare = deep["model"]["peak_memory_bytes"] - deep["model"]["weight_bytes"] - kv
     print(f"Peak memory beyond weights and the KV in use: {spare / 1e6:.0f} MB (target 200)")

@@ -9,7 +9,7 @@ namespace tilefill {
 namespace {
 
 // Long enough to bridge the Python code between two passes.
-constexpr auto kSpinTime = std::chrono::milliseconds(1);
+constexpr auto kSpinTime = std::chrono::milliseconds(2);
 constexpr int kPausesPerCheck = 64;
 
 int checked(int threads) {

@@ -98,13 +98,7 @@ template <KvType Type>
 void attend(const uint8_t* block, const uint8_t* next, int head_dim, int base, Softmax state, int count) {
   constexpr int kBits = bits_of(Type);
   const KvBlockLayout layout = kv_block_layout(Type, head_dim);
-  const size_t share = layout.bytes / ((count + kFloatRows - 1) / kFloatRows) / 2 + 64;
-  size_t fetched = 0;
-  const auto prefetch_share = [&] {
-    for (const size_t stop = fetched + share; fetched < stop && fetched < layout.bytes; fetched += 64) {
-      prefetch(next, fetched, 64);
-    }
-  };
+  Lookahead lookahead(next, layout.bytes, 2 * head_dim, count);
   for (int first = 0; first < count; first += kFloatRows) {
     const int rows = count - first < kFloatRows ? count - first : kFloatRows;
     // Positions that no query sees may hold anything, so their values are not read.
@@ -113,15 +107,14 @@ void attend(const uint8_t* block, const uint8_t* next, int head_dim, int base, S
     if (seen == 0) continue;
     alignas(64) float scores[kFloatRows * kPagePositions];
     UNROLL for (int i = 0; i < kFloatRows * kPagePositions; i += kLanes) store(scores + i, Floats{});
-    prefetch_share();
-    multiply_panel<kBits>(block, head_dim, state.queries + first * head_dim, head_dim, rows, scores, kPagePositions);
+    multiply_panel<kBits>(block, head_dim, state.queries + first * head_dim, head_dim, rows, scores, kPagePositions,
+                          lookahead);
     for (int row = 0; row < rows; ++row) {
       weigh<Type>(scores + row * kPagePositions, block, head_dim, base, state, first + row);
     }
-    prefetch_share();
     for (int d = 0; d < head_dim; d += kTile) {
       multiply_panel<kBits>(block + layout.values + d * (kTile * kBits / 8), seen < kTile ? seen : kTile, scores,
-                            kPagePositions, rows, state.outputs + first * head_dim + d, head_dim);
+                            kPagePositions, rows, state.outputs + first * head_dim + d, head_dim, lookahead);
     }
   }
 }

@@ -17,10 +17,25 @@ INLINE Floats load_elements(const uint8_t* line, int column) {
     return to_floats(Ints(Words(load_bytes(line + column % 16)) << (column < 16 ? 28 : 24)) >> 28);
 }
 
+// Walks over the bytes that are needed next, a little for each line multiplied, so that memory overlaps arithmetic.
+struct Lookahead {
+  const uint8_t* next;
+  size_t step, done = 0;
+
+  // Paced for multiplying this many lines by this many rows.
+  Lookahead(const uint8_t* next, size_t bytes, int lines, int rows) : next(next) {
+    const size_t turns = size_t(lines) * (kTileVectors / kFloatVectors) * ((rows + kFloatRows - 1) / kFloatRows);
+    step = (bytes + turns - 1) / turns;
+  }
+};
+
 // out[rows][32] += x[rows][depth] * panel[depth][32], adding in order of depth.
 template <int Bits>
-void multiply_panel(const uint8_t* panel, int depth, const float* x, int x_stride, int rows, float* out,
-                    int out_stride) {
+void multiply_panel(const uint8_t* panel, int depth, const float* x, int x_stride, int rows, float* out, int out_stride,
+                    Lookahead& lookahead) {
+  const uint8_t* const next = lookahead.next;
+  const size_t step = lookahead.step;
+  size_t done = lookahead.done;
   in_blocks<kFloatRows>(rows, [&]<int Rows>(int first_row) __attribute__((always_inline)) {
     const float* inputs = x + size_t(first_row) * x_stride;
     for (int column = 0; column < kTile; column += kFloatVectors * kLanes) {
@@ -31,7 +46,8 @@ void multiply_panel(const uint8_t* panel, int depth, const float* x, int x_strid
           totals[row][v] = load<Floats>(outputs + row * out_stride + v * kLanes);
         }
       }
-      for (int k = 0; k < depth; ++k) {
+      for (int k = 0; k < depth; ++k, done += step) {
+        prefetch(next, done, Bits == 32 ? 128 : 64);
         Floats line[kFloatVectors];
         UNROLL for (int v = 0; v < kFloatVectors; ++v) {
           line[v] = load_elements<Bits>(panel + k * (kTile * Bits / 8), column + v * kLanes);
@@ -46,14 +62,16 @@ void multiply_panel(const uint8_t* panel, int depth, const float* x, int x_strid
       }
     }
   });
+  lookahead.done = done;
 }
 
 template <Format F>
 void multiply_float(const uint8_t* tile, int tiles, const float* x, int rows, float* out) {
   __builtin_memset(out, 0, sizeof(float) * kTile * rows);
+  Lookahead lookahead(tile, tile_bytes(F), kTile, rows);
   for (int index = 0; index < tiles; ++index, tile += tile_bytes(F)) {
-    prefetch(tile, kWeightsAhead, tile_bytes(F));
-    multiply_panel<bits_of(F)>(tile, kTile, x + index * kTile, tiles * kTile, rows, out, kTile);
+    lookahead.done = size_t(index) * tile_bytes(F) + kWeightsAhead;
+    multiply_panel<bits_of(F)>(tile, kTile, x + index * kTile, tiles * kTile, rows, out, kTile, lookahead);
   }
 }
 

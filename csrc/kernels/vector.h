@@ -101,7 +101,7 @@ INLINE void in_blocks(int count, Body body, int first = 0) {
 INLINE void prefetch(const void* data, size_t ahead, size_t bytes) {
   const uintptr_t start = reinterpret_cast<uintptr_t>(data) + ahead;
   UNROLL for (size_t line = 0; line < bytes; line += 64) {
-    __builtin_prefetch(reinterpret_cast<const void*>(start + line), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(start + line));
   }
 }
 

@@ -175,7 +175,10 @@ class Attention : public Op {
         const uint8_t* shared = block(batch, batch_rows[row], base, head);
         run_end = row + 1;
         if (!shared) continue;
-        const uint8_t* next = block(batch, batch_rows[row], base + kPagePositions, head);
+        // After the last page comes the next head's first, which is usually this thread's next task.
+        const uint8_t* next = base + kPagePositions < highest
+                                  ? block(batch, batch_rows[row], base + kPagePositions, head)
+                                  : block(batch, batch_rows[row], lowest, (head + 1) % kv_.heads);
         if (touches(substitutes[row], base)) {
           patch(batch, substitutes[row], shared, base, head, memory);
           shared = memory;

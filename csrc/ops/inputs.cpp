@@ -60,7 +60,7 @@ void Inputs::multiply(const Matrix& matrix, int strip, int band, float* out) con
 
 void prefetch_strip(const Matrix& matrix, int strip) {
   const size_t bytes = std::min<size_t>(4096, matrix.strip_bytes());
-  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(matrix.strip(strip) + line, 0, 2);
+  for (size_t line = 0; line < bytes; line += 64) __builtin_prefetch(matrix.strip(strip) + line);
 }
 
 }  // namespace tilefill

@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from threadpoolctl import threadpool_limits
+
 from tilefill.graph.spec import ModelSpec
 from tilefill.tiles.formats import TILE
 from tilefill.tiles.layout import Bytes
@@ -22,7 +24,8 @@ def packed_bands(spec: ModelSpec, pack: Callable[[str, slice], Bytes], threads: 
     """In order, with only a few bands in memory at once."""
     ahead: deque[tuple[str, Future[Bytes]]] = deque()
     workers = min(threads, _MAX_WORKERS)
-    with ThreadPoolExecutor(workers) as pool:
+    # Merging an adapter calls BLAS, whose own threads would spin against these.
+    with threadpool_limits(1), ThreadPoolExecutor(workers) as pool:
         for name, shape in spec.tensor_shapes().items():
             for band in bands_of(shape):
                 ahead.append((name, pool.submit(pack, name, band)))

@@ -39,5 +39,5 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
     with new_folder(target, target.with_name(f".{target.name}.{os.getpid()}.partial")) as folder:
         for name, text in tokenizer.files().items():
             (folder / name).write_text(text, encoding="utf-8")
-        with threadpool_limits(threads if calibration_text else 1):
+        with threadpool_limits(threads):  # calibration is mostly BLAS
             write_packed(folder, spec, source.quant, origin, formats, bands)

@@ -85,8 +85,9 @@ nb::tuple search(const Array<const float, 2>& weights, const Vector& importance,
 
 void bind_executor(nb::module_& module) {
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<const std::string&, int, const Ints&, const std::string&, int, int, int, int>(), "kernels"_a,
-           "threads"_a, "buffer_widths"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a)
+      .def(nb::init<const std::string&, int, const Ints&, const std::string&, int, int, int, int, const Executor*>(),
+           "kernels"_a, "threads"_a, "buffer_widths"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
+           "share_kv"_a.none() = nb::none())
       .def("add_embed",
            [](Executor& self, const Matrix& table, int output) {
              self.append([&](Workspace& space) { return make_embed(space, table, output); });
@@ -127,6 +128,7 @@ void bind_executor(nb::module_& module) {
            })
       .def("run", run)
       .def("copy_page", &Executor::copy_page)
+      .def("copy_slot", &Executor::copy_slot)
       .def("op_seconds", &Executor::op_seconds);
 }
 

@@ -35,11 +35,13 @@ size_t Workspace::reserve_thread_memory(size_t bytes) {
 }
 
 Executor::Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths,
-                   const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim)
-    : space_{.kernels = find_kernels(kernels),
-             .pool = ThreadPool(threads),
-             .kv = KvStore(kv_type, pages, layers, kv_heads, head_dim),
-             .buffers = make_buffers(buffer_widths)} {}
+                   const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim,
+                   const Executor* share_kv)
+    : space_{
+          .kernels = find_kernels(kernels),
+          .pool = ThreadPool(threads),
+          .kv = share_kv ? share_kv->space_.kv : std::make_shared<KvStore>(kv_type, pages, layers, kv_heads, head_dim),
+          .buffers = make_buffers(buffer_widths)} {}
 
 void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op) {
   std::lock_guard lock(mutex_);
@@ -48,7 +50,12 @@ void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make
 
 void Executor::copy_page(int from, int to) {
   std::lock_guard lock(mutex_);
-  space_.kv.copy_page(from, to);
+  space_.kv->copy_page(from, to);
+}
+
+void Executor::copy_slot(int from, int to) {
+  std::lock_guard lock(mutex_);
+  space_.kv->copy_slot(from, to);
 }
 
 std::vector<double> Executor::op_seconds() {
@@ -64,7 +71,7 @@ void Executor::check(const Batch& batch) const {
   }
   for (const std::vector<int>& table : batch.tables) {
     require(table.size() <= 1 << 20, "a page table is too long");
-    for (int page : table) require(page >= 0 && page < space_.kv.pages, "a KV page is out of range");
+    for (int page : table) require(page >= 0 && page < space_.kv->pages, "a KV page is out of range");
   }
   const auto has_slot = [&](size_t row, int64_t slot) {
     return slot >= 0 && size_t(slot) < batch.tables[batch.sequences[row]].size() * kPagePositions;

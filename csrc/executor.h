@@ -10,12 +10,14 @@ namespace tilefill {
 
 class Executor {
  public:
+  // With `share_kv`, the KV store is that executor's, and the two may run at once on different pages.
   Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths, const std::string& kv_type,
-           int pages, int layers, int kv_heads, int head_dim);
+           int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv);
 
   void append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op);
   std::vector<Answer> run(const Batch& batch);
   void copy_page(int from, int to);
+  void copy_slot(int from, int to);
   // How long each op took in the latest pass.
   std::vector<double> op_seconds();
 

@@ -53,6 +53,17 @@ void KvStore::copy_page(int from, int to) {
   std::memmove(block(to, 0, 0), block(from, 0, 0), page_bytes());
 }
 
+void KvStore::copy_slot(int from, int to) {
+  require(from >= 0 && to >= 0 && from / kPagePositions < pages && to / kPagePositions < pages,
+          "a slot is out of range");
+  for (int layer = 0; layer < layers && from != to; ++layer) {
+    for (int head = 0; head < heads; ++head) {
+      copy_position(block(from / kPagePositions, layer, head), from % kPagePositions,
+                    block(to / kPagePositions, layer, head), to % kPagePositions);
+    }
+  }
+}
+
 void KvStore::copy_position(const uint8_t* from, int from_offset, uint8_t* to, int to_offset) const {
   using enum KvType;
   constexpr decltype(&copy_position_as<kF32>) by_type[kKvTypes] = {copy_position_as<kF32>, copy_position_as<kF16>,

@@ -22,6 +22,8 @@ class KvStore {
   }
 
   void copy_page(int from, int to);
+  // Slots are numbered across the store: page * 32 + offset.
+  void copy_slot(int from, int to);
   // Copies one position between blocks, bit for bit.
   void copy_position(const uint8_t* from, int from_offset, uint8_t* to, int to_offset) const;
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tilefill.cost import CostTable
 from tilefill.decoding.request import Request
 from tilefill.graph.spec import DiffusionRules
-from tilefill.step import Answer, Emit, Fork, Sampling, Step
+from tilefill.step import Answer, Emit, Fork, Move, Sampling, Step
 
 MASK, STOP = 9999, 9998
 COST = CostTable("scripted", "simulated", (1, 32), (1.0, 2.0), (0.0, 0.0), (0.0, 0.0))
@@ -80,6 +80,8 @@ def _edit(step, sequences):
     for edit in step.edits:
         if isinstance(edit, Fork):
             sequences[edit.sequence] = dict(sequences[edit.source])
+        elif isinstance(edit, Move):
+            sequences[edit.sequence][edit.slot] = sequences[edit.sequence][edit.source]
         else:
             sequences[edit.sequence] = {at: token for at, token in sequences[edit.sequence].items() if at < edit.length}
 

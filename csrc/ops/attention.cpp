@@ -34,7 +34,7 @@ class Attention : public Op {
   Attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
             std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window, int output)
       : space_(space),
-        kv_(space.kv),
+        kv_(*space.kv),
         dim_(kv_.head_dim),
         layer_(layer),
         heads_(checked_heads(heads, kv_.heads)),
@@ -138,6 +138,14 @@ class Attention : public Op {
         substitutes, [&](auto& entry) { return std::get<1>(entry) / kPagePositions == base / kPagePositions; });
   }
 
+  static bool read_alike(const Batch& batch, Substitutes a, Substitutes b, int base) {
+    if (!touches(a, base) && !touches(b, base)) return true;
+    return std::ranges::equal(a, b, [&](auto& x, auto& y) {
+      return batch.sequences[std::get<0>(x)] == batch.sequences[std::get<0>(y)] && std::get<1>(x) == std::get<1>(y) &&
+             std::get<2>(x) == std::get<2>(y);
+    });
+  }
+
   // A private copy with the stand-ins moved to their logical places, so that sums keep their order.
   void patch(const Batch& batch, Substitutes substitutes, const uint8_t* original, int base, int head,
              uint8_t* copy) const {
@@ -179,13 +187,13 @@ class Attention : public Op {
         const uint8_t* next = base + kPagePositions < highest
                                   ? block(batch, batch_rows[row], base + kPagePositions, head)
                                   : block(batch, batch_rows[row], lowest, (head + 1) % kv_.heads);
+        while (run_end < rows && block(batch, batch_rows[run_end], base, head) == shared &&
+               read_alike(batch, substitutes[row], substitutes[run_end], base)) {
+          ++run_end;
+        }
         if (touches(substitutes[row], base)) {
           patch(batch, substitutes[row], shared, base, head, memory);
           shared = memory;
-        }
-        while (run_end < rows && block(batch, batch_rows[run_end], base, head) == shared &&
-               !touches(substitutes[run_end], base)) {
-          ++run_end;
         }
         const int query = row * group_;
         const Softmax state{queries + query * dim_,   first + query,         end + query, maxima + query,

@@ -29,7 +29,7 @@ struct Norm {
 struct Workspace {
   const Kernels& kernels;
   ThreadPool pool;
-  KvStore kv;
+  std::shared_ptr<KvStore> kv;
   std::vector<Buffer> buffers;
   // Grown on demand, and shared because ops run one at a time.
   Pages quantized_inputs, float_inputs, thread_memory;

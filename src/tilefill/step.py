@@ -73,6 +73,14 @@ class Truncate(NamedTuple):
     length: int
 
 
+class Move(NamedTuple):
+    """Copy one slot's key and value to another. A path through a token tree is kept by moving its nodes."""
+
+    sequence: int
+    source: int
+    slot: int
+
+
 @dataclass(slots=True)
 class Step:
     """Rows for one pass over one KV sequence. Every row stores its key and value before any row attends."""
@@ -88,8 +96,10 @@ class Step:
     substitutes: Sequence[tuple[int, int, int]] = ()
     """(row, slot, stand-in), in row order: that row reads the stand-in where others read the slot."""
     sequence: int = 0
-    edits: Sequence[Fork | Truncate] = ()
+    edits: Sequence[Fork | Truncate | Move] = ()
     """Applied before the rows run."""
+    sparse: bool = False
+    """A few rows that belong on the CPU if another device runs the rest."""
 
 
 CellState = Literal["masked", "draft", "visible", "stable"]

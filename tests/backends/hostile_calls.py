@@ -106,6 +106,7 @@ def fuzz(rng):
             for _ in range(12):
                 call(rng, made.run, *batch(rng, rng.choice([1, 3, 33, 70])), risk=0.6)
             call(rng, made.copy_page, 0, 1, risk=0.5)
+            call(rng, made.copy_slot, 3, 40, risk=0.5)
             call(rng, made.op_seconds)
         weights, importance = np.ones((3, 64), np.float32), np.ones(64, np.float32)
         call(rng, _native.search_scales, weights, importance, rng.choice([4, 5, 6, 8]), rng.random() < 0.5, risk=0.6)

@@ -28,7 +28,15 @@ def test_hostile_arguments_raise(seed):
 
 def test_uninitialised_objects_are_refused():
     seen = outcomes("uninitialised")
-    refusals = {"run": 1, "copy_page": 2, "op_seconds": 2, "add_keep_queried": 1, "add_embed": 1, "add_project": 2}
+    refusals = {
+        "run": 1,
+        "copy_page": 2,
+        "copy_slot": 2,
+        "op_seconds": 2,
+        "add_keep_queried": 1,
+        "add_embed": 1,
+        "add_project": 2,
+    }
     assert {name: seen.get(f"{name} refused") for name in refusals} == refusals
     assert seen["__init__ refused"] == 1
 

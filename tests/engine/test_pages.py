@@ -1,6 +1,7 @@
 """The page pool, against plain lists."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,7 +12,9 @@ from tilefill.errors import OutOfMemory
 @pytest.mark.parametrize("seed", range(20))
 def test_sequences_behave_as_private_lists_and_leak_nothing(seed):
     rng, memory = random.Random(seed), [[None] * 32 for _ in range(64)]
-    pool = PagePool(64, lambda source, target: memory.__setitem__(target, list(memory[source])))
+    pool = PagePool(
+        64, SimpleNamespace(copy_page=lambda source, target: memory.__setitem__(target, list(memory[source])))
+    )
     sequences, lists = [KvSequence() for _ in range(4)], [[] for _ in range(4)]
     for stamp in range(150):
         one, other = rng.sample(range(4), 2)
@@ -38,7 +41,7 @@ def test_sequences_behave_as_private_lists_and_leak_nothing(seed):
 
 def test_a_fork_copies_only_the_page_it_writes_and_a_full_pool_refuses():
     copies = []
-    pool, first = PagePool(4, lambda *pages: copies.append(pages)), KvSequence()
+    pool, first = PagePool(4, SimpleNamespace(copy_page=lambda *pages: copies.append(pages))), KvSequence()
     pool.make_writable(first, range(96))
     second = pool.fork(first)
     pool.make_writable(second, [40, 41])

@@ -1,7 +1,6 @@
 """With every approximation off, each family gives what its authors' code gives."""
 
 import json
-import os
 
 import pytest
 from safetensors.numpy import load_file
@@ -57,18 +56,6 @@ def test_samples(models, family, case):
     length = case["settings"].get("gen_length") or case["settings"]["max_new_tokens"]
     result = models[family].generate(case["prompt_ids"], max_tokens=length, decoder=decoder_for(case))
     assert (result.tokens, result.stats.passes) == (case["output_ids"], case["forward_passes"])
-
-
-@pytest.fixture(scope="module")
-def demo():
-    try:
-        model = tilefill.load("demo-diffusion", quant="f32", kv="f32", context=128)
-    except tilefill.ModelNotFound as error:
-        if os.environ.get("CI"):
-            raise
-        pytest.skip(f"the base model cannot be fetched: {error}")
-    with model:
-        yield model
 
 
 @pytest.mark.parametrize("case", cases_in("demo-diffusion/expected.json"), ids=lambda case: case["prompt"][:12])

@@ -43,5 +43,8 @@ class Backend(Protocol):
 
     def copy_page(self, source: int, target: int) -> None: ...
 
+    def copy_slot(self, source: int, target: int) -> None:
+        """Slots are numbered across the whole store: page * 32 + offset."""
+
     def op_seconds(self) -> list[float]:
         """How long each of the graph's ops took in the latest pass."""

@@ -28,18 +28,37 @@ def chosen_kernel() -> str:
 class CpuBackend:
     device = "cpu"
 
-    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], kv: str, pages: int, threads: int) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        tensors: Mapping[str, Tensor],
+        kv: str,
+        pages: int,
+        threads: int,
+        share_kv: "CpuBackend | None" = None,
+    ) -> None:
         self.graph, self.pages, self.kernel = graph, pages, chosen_kernel()
         spec, widths = graph.spec, list(graph.buffer_widths.values())
         self._tensors = tensors
-        self._executor = _native.Executor(
-            self.kernel, threads, widths, kv, pages, spec.layers, spec.kv_heads, spec.head_dim
+        self._executor: _native.Executor = _native.Executor(
+            self.kernel,
+            threads,
+            widths,
+            kv,
+            pages,
+            spec.layers,
+            spec.kv_heads,
+            spec.head_dim,
+            share_kv._executor if share_kv else None,
         )
         for op in graph.ops:
             self._add(op)
 
     def copy_page(self, source: int, target: int) -> None:
         self._executor.copy_page(source, target)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        self._executor.copy_slot(source, target)
 
     def op_seconds(self) -> list[float]:
         return self._executor.op_seconds()

@@ -36,6 +36,11 @@ class ReferenceBackend:
         for layer in range(self.graph.spec.layers):
             self._blocks[target, layer] = self._blocks[source, layer].copy()
 
+    def copy_slot(self, source: int, target: int) -> None:
+        for layer in range(self.graph.spec.layers):
+            entry = self._blocks[source // PAGE_SLOTS, layer][source % PAGE_SLOTS]
+            self._blocks[target // PAGE_SLOTS, layer][target % PAGE_SLOTS] = entry
+
     def op_seconds(self) -> list[float]:
         return self._op_seconds
 

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 from tilefill.errors import InvalidOption, TilefillError
 
@@ -30,13 +31,15 @@ def time_peer(
     """One test: either `prompt` or `generate` is zero."""
     flags = {"-m": model, "-t": threads, "-p": prompt, "-n": generate, "-d": depth, "-r": repeats, "-ngl": 0}
     flags |= {"-ctk": _KV_TYPES[kv], "-ctv": _KV_TYPES[kv], "-o": "json"}
+    if depth:
+        flags["-fa"] = "0,1"  # its flash attention can be several times slower on a CPU, so the better run counts
     command = [program, *(str(word) for flag in flags.items() for word in flag)]
     try:
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     except OSError as error:
         raise InvalidOption(f"cannot run {program}: {error.strerror}; give the path of llama-bench") from None
     try:
-        (test,) = json.loads(done.stdout)
+        test = min(json.loads(done.stdout), key=lambda test: median(test["samples_ns"]))
         return PeerTiming([ns / 1e9 for ns in test["samples_ns"]], test["build_commit"], test["model_size"])
     except (ValueError, KeyError, TypeError):
         said = done.stderr.strip().rpartition("\n")[2] or f"status {done.returncode}"

@@ -38,6 +38,12 @@ def _random_row(inputs: int, kind: Type) -> NDArray[Any]:
 def write_stand_in(spec: ModelSpec, quant: str, path: Path) -> None:
     """Types follow llama-quantize, which keeps the output matrix of a Q4_0 file at 6 bits, or 8 if it must."""
     writer = gguf.GGUFWriter(path, "qwen3" if spec.qk_norm else "qwen2" if spec.qkv_bias else "llama")
+    writer.add_tokenizer_model("none")
+    fine = Type.Q8_0 if spec.width % 256 else Type.Q6_K
+    write_random_model(writer, spec, _TYPES[quant], fine if quant == "q4" else _TYPES[quant])
+
+
+def write_random_model(writer: gguf.GGUFWriter, spec: ModelSpec, body: Type, head: Type) -> None:
     writer.add_block_count(spec.layers)
     writer.add_context_length(spec.max_context)
     writer.add_embedding_length(spec.width)
@@ -48,16 +54,13 @@ def write_stand_in(spec: ModelSpec, quant: str, path: Path) -> None:
     writer.add_value_length(spec.head_dim)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_vocab_size(spec.vocab)
-    writer.add_tokenizer_model("none")
     for name, shape in spec.tensor_shapes().items():
         layer, _, part = name.rpartition(".")
         target = f"{layer.replace('layers', 'blk')}.{_NAMES[part]}".lstrip(".")
         if len(shape) == 1:
             writer.add_tensor(target, np.ones(shape, np.float32))
             continue
-        kind = _TYPES[quant]
-        if quant == "q4" and name == ("embed" if spec.tied_head else "head"):
-            kind = Type.Q8_0 if shape[1] % 256 else Type.Q6_K
+        kind = head if name == ("embed" if spec.tied_head else "head") else body
         row = _random_row(shape[1], kind)
         writer.add_tensor(target, np.broadcast_to(row, (shape[0], row.shape[1])), raw_dtype=kind)
     writer.write_header_to_file()

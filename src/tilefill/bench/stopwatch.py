@@ -35,6 +35,9 @@ class _Metered:
     def copy_page(self, source: int, target: int) -> None:
         self._backend.copy_page(source, target)
 
+    def copy_slot(self, source: int, target: int) -> None:
+        self._backend.copy_slot(source, target)
+
     def op_seconds(self) -> list[float]:
         return self.history[-1]
 

@@ -11,6 +11,7 @@ import click
 
 from tilefill.backends.base import KV_BITS
 from tilefill.checkpoint.recipe import QUANTS
+from tilefill.cli.own_decoder import decoder_from_file
 from tilefill.decoding.diffusion.blockwise import Cache
 from tilefill.decoding.diffusion.options import Diffusion, Preset
 from tilefill.decoding.request import Decoder
@@ -91,10 +92,17 @@ _GENERATION: Flags = {
 _DECODER: Flags = {
     "preset": ("--preset", _choice(get_args(Preset), "Diffusion: the sampler that other flags adjust.")),
     "block": ("--block", _whole("Diffusion: tokens in a block.")),
+    "window": ("--window", _whole("Diffusion: open positions in a pass. Default: sized by cost.")),
+    "lookahead": ("--lookahead", _whole("Diffusion: how far past the block to draft. 0 for none.")),
+    "tail": ("--tail", _whole("Diffusion: masks that the model sees beyond the window.")),
     "steps": ("--steps", _whole("Diffusion: a fixed number of passes, in place of a threshold.")),
     "threshold": ("--threshold", _real("Diffusion: commit tokens at least this probable.")),
+    "visible": ("--visible", _real("Diffusion: place tokens at least this probable, to be checked again.")),
+    "revision": ("--revision/--no-revision", _switch("Diffusion: check doubtful tokens again.")),
+    "refresh": ("--refresh", _whole("Diffusion: rerun a cached row after N neighbours settle. 0 for never.")),
     "cache": ("--diffusion-cache", _choice(get_args(Cache), "Diffusion: which keys and values passes reuse.")),
     "order": ("--order", _choice(get_args(Order), "Diffusion: which positions are committed first.")),
+    "file": ("--decoder", _text("FILE.py:NAME", "Run your own decoder. This executes the file.")),
 }
 
 
@@ -106,14 +114,19 @@ def _generation(**given: Any) -> OptionKeywords:
     return cast(OptionKeywords, given)
 
 
-def _decoder(**given: Any) -> Decoder | None:
+def _decoder(file: str | None = None, **given: Any) -> Decoder | None:
+    if file is not None and given:
+        raise InvalidOption("--decoder replaces the built-in decoders; drop the diffusion flags")
+    if file is not None:
+        return decoder_from_file(file)
     return Diffusion(**given) if given else None
 
 
-def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None) -> None:
+def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
-    if isinstance(decoder, Diffusion) and open_source(name, load.quant, load.adapter).spec.diffusion is None:
-        raise InvalidOption(f"{name} decodes left to right; drop the diffusion options, or try demo-diffusion")
+    needs_diffusion = "--suffix" if infills else "the diffusion options" if isinstance(decoder, Diffusion) else None
+    if needs_diffusion and open_source(name, load.quant, load.adapter).spec.diffusion is None:
+        raise InvalidOption(f"{name} decodes left to right; drop {needs_diffusion}, or try demo-diffusion")
 
 
 load_options = _group("load", _LOAD, LoadOptions)

@@ -24,6 +24,7 @@ from tilefill.progress import notice
 @click.option("-p", "--prompt", "text", metavar="TEXT", help="The prompt.")
 @click.option("-f", "--file", type=Path, metavar="FILE", help="Read the prompt from a file.")
 @click.option("--system", metavar="TEXT", help="A system message.")
+@click.option("--suffix", metavar="TEXT", help="Fill the gap between the prompt, taken raw, and this text.")
 @json_option
 @load_options
 @generation_options
@@ -33,6 +34,7 @@ def command(
     text: str | None,
     file: Path | None,
     system: str | None,
+    suffix: str | None,
     as_json: bool,
     load: LoadOptions,
     generation: OptionKeywords,
@@ -43,13 +45,13 @@ def command(
     MODEL is a folder, a hub id such as org/name, or demo-diffusion. The prompt comes from -p, -f or piped input;
     with none of them, a chat starts.
     """
-    raw = generation.get("raw", False)
-    if raw and system is not None:
-        raise InvalidOption("--raw skips the chat template, which --system needs; drop one of the two")
-    question = _question(text, file)
-    if question is None and (raw or as_json):
-        raise InvalidOption(f"{'--raw' if raw else '--json'} does not apply to a chat; give a prompt with -p or -f")
-    check_decoder_suits(name, load, decoder)
+    raw_flag = "--suffix" if suffix is not None else "--raw" if generation.get("raw") else None
+    if raw_flag and system is not None:
+        raise InvalidOption(f"{raw_flag} skips the chat template, which --system needs; drop one of the two")
+    question = text if text == "" and suffix else _question(text, file)
+    if question is None and (raw_flag or as_json):
+        raise InvalidOption(f"{raw_flag or '--json'} does not apply to a chat; give a prompt with -p or -f")
+    check_decoder_suits(name, load, decoder, infills=suffix is not None)
     generation["decoder"] = decoder
     opening = [] if system is None else [{"role": "system", "content": system}]
 
@@ -59,18 +61,21 @@ def command(
     with Model(runtime) as model:
 
         def answer(prompt: Prompt) -> str:
+            chunks = (
+                model.stream(prompt, **generation) if suffix is None else model._infilling(prompt, suffix, generation)
+            )
             if as_json:
-                result = model.generate(prompt, **generation)
+                (result,) = (chunk.result for chunk in chunks if chunk.result)
                 print_json(asdict(result))
             else:
-                result = show_answer(model.stream(prompt, **generation), has_canvas=runtime.spec.diffusion is not None)
+                result = show_answer(chunks, has_canvas=runtime.spec.diffusion is not None)
             notice(summary(result))
             return result.text
 
         if question is None:
             chat(answer, opening)
         else:
-            answer(question if raw else [*opening, {"role": "user", "content": question}])
+            answer(question if raw_flag else [*opening, {"role": "user", "content": question}])
 
 
 def _question(text: str | None, file: Path | None) -> str | None:

@@ -20,6 +20,10 @@ class Request:
     """Fixed when the model loads, so that a run can be repeated."""
     rules: DiffusionRules | None = None
     """None for a left-to-right model."""
+    suffix: Sequence[int] = ()
+    """Tokens that follow the answer, when infilling."""
+    two_paths: bool = False
+    """Steps marked `sparse` run on a second back end, at the same time as the others."""
 
     def query(self, row: int, position: int, history: Sequence[int] = (), step: int = 0) -> Query:
         """Ask `row` to choose the token at `position`, with the user's sampling options and seed."""

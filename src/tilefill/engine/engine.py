@@ -4,6 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -37,12 +38,21 @@ class _Share(NamedTuple):
     work: Work
     rows: int
     queries: int
+    path: int
 
 
 class Engine:
-    def __init__(self, backend: Backend, pass_rows: int, cached_pages: int, trace: TraceWriter | None = None) -> None:
-        self.backend, self.pass_rows, self.trace = backend, pass_rows, trace
-        self.pool = PagePool(backend.pages, backend.copy_page)
+    def __init__(
+        self,
+        backend: Backend,
+        pass_rows: int,
+        cached_pages: int,
+        trace: TraceWriter | None = None,
+        side: Backend | None = None,
+    ) -> None:
+        """`side` shares the back end's KV store, and runs the sparse steps of a pass while that runs the others."""
+        self.backend, self.side, self.pass_rows, self.trace = backend, side, pass_rows, trace
+        self.pool = PagePool(backend.pages, backend)
         self.prefix_cache = PrefixCache(self.pool, cached_pages)
         self._waiting: deque[Job] = deque()
         self._active: list[Job] = []
@@ -85,9 +95,9 @@ class Engine:
         self._reap()
         self._admit()
         self._resume_jobs()
-        batch = Batch()
-        if shares := self._fill(batch):
-            self._run(batch, shares)
+        batches = Batch(), Batch()
+        if shares := self._fill(batches):
+            self._run(batches, shares)
             self._resume_jobs()
         self._reap()
 
@@ -118,13 +128,14 @@ class Engine:
                 self._finish(job, TilefillError("the request was interrupted; send it again"))
                 raise
 
-    def _fill(self, batch: Batch) -> list[_Share]:
+    def _fill(self, batches: tuple[Batch, Batch]) -> list[_Share]:
         shares: list[_Share] = []
         pending = [(job, work) for job in self._active for work in job.work if work.remaining]
         for job, work in pending:
+            batch = batches[path := int(bool(self.side and work.step.sparse))]
             room = self.pass_rows - len(batch.tokens)
             rows = min(room, work.remaining) if work.is_causal else work.remaining
-            if job.finished or (shares and not 0 < rows <= room):
+            if job.finished or (batch.tokens and not 0 < rows <= room):
                 continue
             try:
                 self.pool.make_writable(work.sequence, work.slots[work.done : work.done + rows])
@@ -132,21 +143,27 @@ class Engine:
                 # The batch may already name pages that this frees, so the next pass starts afresh.
                 self._finish(job, error)
                 return []
-            shares.append(_Share(job, work, rows, work.add_to(batch, rows)))
+            shares.append(_Share(job, work, rows, work.add_to(batch, rows), path))
         return shares
 
-    def _run(self, batch: Batch, shares: list[_Share]) -> None:
+    def _answer(self, dense: Batch, sparse: Batch) -> tuple[list[Answer], list[Answer]]:
+        if not (self.side and sparse.tokens):
+            return self.backend.run(dense), []
+        with ThreadPoolExecutor(1) as beside:
+            checks = beside.submit(self.side.run, sparse)
+            return self.backend.run(dense) if dense.tokens else [], checks.result()
+
+    def _run(self, batches: tuple[Batch, Batch], shares: list[_Share]) -> None:
         served = dict.fromkeys(share.job for share in shares)
         try:
             started = time.perf_counter()
-            answers = self.backend.run(batch)
+            answers = [iter(part) for part in self._answer(*batches)]
             seconds = time.perf_counter() - started
-            remaining = iter(answers)
-            parts = [[next(remaining) for _ in range(share.queries)] for share in shares]
+            parts = [[next(answers[share.path]) for _ in range(share.queries)] for share in shares]
             if self.trace:
                 self.trace.write({"seconds": seconds, "steps": list(map(_step_record, shares, parts))})
         except Exception as error:
-            too_large = OutOfMemory(f"a pass of {len(batch.tokens)} rows does not fit in memory; use a shorter prompt")
+            too_large = OutOfMemory("the pass does not fit in memory; use a shorter prompt")
             for job in served:
                 self._finish(job, too_large if isinstance(error, MemoryError) else error)
             return
@@ -154,7 +171,7 @@ class Engine:
         self._active.sort(key=served.__contains__)
         for job in served:
             job.passes += 1
-        for (job, work, rows, _), part in zip(shares, parts, strict=True):
+        for (job, work, rows, *_), part in zip(shares, parts, strict=True):
             if job.finished:
                 continue
             job.rows += rows
@@ -190,6 +207,7 @@ def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:
         "slots": work.slots[rows],
         "visible": work.visible[rows],
         "substitutes": [list(entry) for entry in work.substitutes],
+        "edits": [[type(edit).__name__.lower(), *map(int, edit)] for edit in work.step.edits if not work.done],
         "queried": [query.row - work.done for query in queries],
         "chosen": [answer.token for answer in answers],
         "confidence": [None if math.isnan(answer.confidence) else round(answer.confidence, 6) for answer in answers],

@@ -9,7 +9,7 @@ from tilefill.engine.pages import KvSequence, PagePool
 from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.work import Work
 from tilefill.errors import InvalidOption
-from tilefill.step import Emit, Fork, Step
+from tilefill.step import Emit, Fork, Move, Step
 
 
 class Job:
@@ -69,6 +69,13 @@ class Job:
                 copy = pool.fork(self._sequences[edit.source])
                 pool.truncate(self._sequences[edit.sequence], 0)
                 self._sequences[edit.sequence] = copy
+            elif isinstance(edit, Move):
+                sequence, slots = self._sequences[edit.sequence], (index(edit.source), index(edit.slot))
+                if not all(0 <= slot < sequence.length for slot in slots):
+                    raise InvalidOption(
+                        f"the decoder yielded {edit}; move only among the {sequence.length} written slots"
+                    )
+                pool.move(sequence, *slots)
             else:
                 pool.truncate(self._sequences[edit.sequence], max(index(edit.length), 0))
 

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from tilefill.errors import OutOfMemory
 from tilefill.step import PAGE_SLOTS, pages_for
@@ -17,12 +18,18 @@ class KvSequence:
     """The leading tokens whose KV depends on nothing after them, so that another request can reuse it."""
 
 
+class KvMemory(Protocol):
+    def copy_page(self, source: int, target: int) -> None: ...
+
+    def copy_slot(self, source: int, target: int) -> None: ...
+
+
 class PagePool:
-    def __init__(self, capacity: int, copy_page: Callable[[int, int], None]) -> None:
+    def __init__(self, capacity: int, memory: KvMemory) -> None:
         self.capacity = capacity
         self.reclaim: Callable[[], bool] = lambda: False
         """Asked to release pages when none is free. Returns whether it had anything to release."""
-        self._copy_page = copy_page
+        self._memory = memory
         self._references: list[int] = []
         # Lowest first, so that memory which has never been touched stays so.
         self._free: list[int] = []
@@ -49,9 +56,16 @@ class PagePool:
                 sequence.pages.append(self._allocate())
             if self._references[shared := sequence.pages[index]] > 1:
                 own = self._allocate()
-                self._copy_page(shared, own)
+                self._memory.copy_page(shared, own)
                 sequence.pages[index] = own
                 self._release(shared)
+
+    def move(self, sequence: KvSequence, source: int, slot: int) -> None:
+        self.make_writable(sequence, [slot])
+        del sequence.causal_tokens[slot:]
+        self._memory.copy_slot(
+            *(sequence.pages[at // PAGE_SLOTS] * PAGE_SLOTS + at % PAGE_SLOTS for at in (source, slot))
+        )
 
     def _allocate(self) -> int:
         while self.in_use == self.capacity:

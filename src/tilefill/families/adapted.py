@@ -23,6 +23,7 @@ def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
         shifted=config.flag("shift_logits", default=None),
         block=config.integer("block_size", DiffusionRules.block),
         default_max_tokens=config.integer("default_max_tokens", DiffusionRules.default_max_tokens),
+        tail=config.integer("tail", least=0) if config.has("tail") else None,
     )
     stops = config.tokens("stop_token_ids", spec.vocab) or spec.stop_tokens
     if rules.mask_token in stops:

@@ -21,6 +21,8 @@ class DiffusionRules:
     tempered: bool = False
     """Confidence is taken after temperature and filters (Dream), not from the raw logits (LLaDA)."""
     default_max_tokens: int = 256
+    tail: int | None = None
+    """Masks past a window that the model needs to see. None: all, because they tell it how long to answer."""
 
 
 @dataclass(frozen=True)

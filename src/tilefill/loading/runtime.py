@@ -29,7 +29,7 @@ from tilefill.trace import TraceWriter
 
 DEVICES = ("auto", "cpu", "reference")
 _DEFAULT_CONTEXT = 4096
-SPARE_PAGES = 2
+SPARE_PAGES = 5
 """Beyond its own positions, a request may copy one shared page and use scratch slots."""
 
 

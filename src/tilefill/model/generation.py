@@ -33,7 +33,8 @@ class Generation:
         decoding = decoder(request)
         if not isinstance(decoding, Generator):
             raise InvalidOption(f"the decoder returned {decoding!r:.40}; it must be a generator that yields steps")
-        self.job = Job(decoding, pages_for(len(request.prompt) + request.max_tokens) + SPARE_PAGES, self._deliver)
+        pages = pages_for(len(request.prompt) + request.max_tokens + len(request.suffix)) + SPARE_PAGES
+        self.job = Job(decoding, pages * (2 if request.two_paths else 1), self._deliver)
 
     def chunks(self) -> Generator[Chunk, None, None]:
         engine = self._runtime.engine
@@ -60,7 +61,7 @@ class Generation:
         total = self._last_at - self._started
         first = total if self._first_at is None else self._first_at - self._started
         stats = Stats(
-            prompt_tokens=len(self._request.prompt),
+            prompt_tokens=len(self._request.prompt) + len(self._request.suffix),
             cached_tokens=job.cached_tokens,
             output_tokens=len(tokens),
             passes=job.passes,

@@ -1,7 +1,7 @@
 """`load` and `Model`."""
 
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -13,9 +13,20 @@ from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
 from tilefill.loading.runtime import LoadOptions, Runtime, start
 from tilefill.loading.sources import Name
 from tilefill.model.generation import Generation
-from tilefill.model.options import OptionKeywords, Options, Prompt, checked_tokens, make_request, prompt_tokens
+from tilefill.model.options import (
+    OptionKeywords,
+    Options,
+    Prompt,
+    checked_tokens,
+    make_request,
+    opening_tokens,
+    prompt_tokens,
+    suffix_tokens,
+)
 from tilefill.model.results import Chunk, Result
 from tilefill.step import Answer, Query, pages_for
+
+_INFILL_TOKENS = 32
 
 
 def load(
@@ -62,6 +73,12 @@ class Model:
         """Yield text as it becomes final. The last chunk carries the result. Closing the stream cancels the work."""
         return self._generation(prompt, options, live=True).chunks()
 
+    def infill(self, prefix: Prompt, suffix: str | Sequence[int], **options: Unpack[OptionKeywords]) -> Result:
+        """Write the `max_tokens` tokens between two texts, which are taken raw. Only diffusion models can."""
+        *_, last = self._infilling(prefix, suffix, options)
+        assert last.result
+        return last.result
+
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """Raw, unshifted logits [n, vocab], under the model's own attention pattern."""
         runtime = self._runtime
@@ -101,9 +118,20 @@ class Model:
             raise TilefillError("the model is closed; load it again")
         return self._open
 
-    def _generation(self, prompt: Prompt, keywords: Mapping[str, Any], *, live: bool) -> Generation:
+    def _infilling(
+        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any]
+    ) -> Generator[Chunk, None, None]:
+        given = {name: value for name, value in keywords.items() if value is not None}
+        keywords = {"raw": isinstance(prefix, str), "max_tokens": _INFILL_TOKENS, **given}
+        if isinstance(prefix, Sized) and len(prefix) == 0:
+            prefix = opening_tokens(self._runtime)
+        return self._generation(prefix, keywords, suffix_tokens(self._runtime, suffix), live=True).chunks()
+
+    def _generation(
+        self, prompt: Prompt, keywords: Mapping[str, Any], suffix: Sequence[int] = (), *, live: bool
+    ) -> Generation:
         started, runtime, options = time.perf_counter(), self._runtime, Options.from_keywords(keywords)
-        request = make_request(runtime, prompt_tokens(runtime, prompt, options), options)
+        request = make_request(runtime, prompt_tokens(runtime, prompt, options), options, suffix)
         return Generation(runtime, request, options, started, live=live)
 
     def _await(self, generation: Generation) -> Result:

@@ -115,14 +115,28 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
     return checked_tokens(tokens, runtime.spec.vocab)
 
 
-def make_request(runtime: Runtime, prompt: list[int], options: Options) -> Request:
+def opening_tokens(runtime: Runtime) -> list[int]:
+    """What stands before a document, for a gap at its very start."""
+    bos = runtime.tokenizer.bos_token
+    return [*runtime.spec.stop_tokens[:1]] if bos is None else [bos]
+
+
+def suffix_tokens(runtime: Runtime, suffix: str | Sequence[int]) -> list[int]:
+    if runtime.spec.diffusion is None:
+        raise InvalidOption("a left-to-right model cannot see a suffix; drop it, or use a diffusion model")
+    tokens = runtime.tokenizer.encode(suffix, parse_special=True) if isinstance(suffix, str) else suffix
+    return checked_tokens(tokens, runtime.spec.vocab)
+
+
+def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
     spec, rules = runtime.spec, runtime.spec.diffusion
-    room = runtime.context - len(prompt)
+    given = len(prompt) + len(suffix)
+    room = runtime.context - given
     if room < (options.max_tokens or 1):
-        needed = len(prompt) + (options.max_tokens or 1)
+        needed = given + (options.max_tokens or 1)
         output = f" and {options.max_tokens} to generate exceed" if options.max_tokens else " leave no room in"
         raise ContextOverflow(
-            f"the prompt's {len(prompt)} tokens{output} the context of {runtime.context}; shorten the prompt"
+            f"the prompt's {given} tokens{output} the context of {runtime.context}; shorten the prompt"
             + (", lower max_tokens" if room > 0 else "")
             + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
         )
@@ -138,4 +152,6 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options) -> Reque
     )
     max_tokens = int(options.max_tokens or (min(rules.default_max_tokens, room) if rules else room))
     seed = secrets.randbits(32) if options.seed is None else int(options.seed)
-    return Request(prompt, max_tokens, sampling, seed, stops, runtime.cost, rules)
+    return Request(
+        prompt, max_tokens, sampling, seed, stops, runtime.cost, rules, suffix, runtime.engine.side is not None
+    )

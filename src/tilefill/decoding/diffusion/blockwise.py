@@ -6,10 +6,12 @@ from itertools import repeat
 from typing import Literal
 
 from tilefill.decoding.diffusion.canvas import Canvas
+from tilefill.decoding.diffusion.choice import Choice
 from tilefill.decoding.diffusion.schedules import SCHEDULES, even_shares
 from tilefill.decoding.request import Decoding, Request
 from tilefill.errors import InvalidOption
-from tilefill.graph.spec import DiffusionRules, Order
+from tilefill.graph.spec import DiffusionRules
+from tilefill.step import Step
 
 Cache = Literal["none", "prefix", "dual"]
 
@@ -20,9 +22,8 @@ class Blockwise:
 
     block: int
     steps: int | None
-    threshold: float | None
     cache: Cache
-    order: Order
+    choice: Choice
 
     def start(self, request: Request, rules: DiffusionRules) -> Decoding:
         canvas = Canvas(request, rules)
@@ -41,17 +42,17 @@ class Blockwise:
         return self._decode(canvas, [(b, iter(shares(len(b), n))) for b, n in zip(blocks, counts, strict=True)])
 
     def _decode(self, canvas: Canvas, plan: list[tuple[range, Iterator[int]]]) -> Decoding:
-        whole = range(len(canvas.tokens))
+        whole, passes = range(len(canvas.tokens)), 0
         for block, quotas in plan:
             first_row = block.start - canvas.shift
             reruns = {"none": whole, "prefix": whole[first_row:], "dual": whole[first_row : block.stop]}[self.cache]
             rows = whole
             while masked := canvas.masked(block):
-                predictions = yield from canvas.predict(rows, masked)
-                chosen = canvas.ranked(predictions, self.order)[: next(quotas)]
-                if self.threshold is not None:
-                    chosen = [at for at in masked if predictions[at].confidence >= self.threshold] or chosen
-                for position in chosen:
-                    canvas.tokens[position] = predictions[position].token
+                history, first = canvas.history(block.start), rows.start + canvas.shift
+                queries = [canvas.request.query(at - first, at, history, passes) for at in masked]
+                answers = yield Step(canvas.tokens[rows.start : rows.stop], rows, queries, visible=len(whole))
+                predictions, passes = dict(zip(masked, answers, strict=True)), passes + 1
+                for at in self.choice.choose(canvas, predictions, passes, next(quotas)):
+                    canvas.place(at, predictions[at].token, "stable")
                 yield canvas.deliver()
                 rows = reruns

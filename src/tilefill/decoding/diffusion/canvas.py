@@ -1,47 +1,48 @@
-"""The prompt and the answer's positions, as a diffusion decoder sees them."""
+"""The prompt, the answer's positions and any suffix, as a diffusion decoder sees them."""
 
-from collections.abc import Generator, Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
 from tilefill.decoding.request import Request
-from tilefill.graph.spec import DiffusionRules, Order
-from tilefill.step import Answer, Emit, Mark, Step, noise_key
+from tilefill.graph.spec import DiffusionRules
+from tilefill.step import CellState, Emit, Mark
 
 
 class Canvas:
     def __init__(self, request: Request, rules: DiffusionRules) -> None:
         self.request, self.mask, self.shift = request, rules.mask_token, int(rules.shifted)
         self.answer = range(len(request.prompt), len(request.prompt) + request.max_tokens)
-        self.tokens = request.prompt + [self.mask] * request.max_tokens
-        self.delivered = self.answer.start
-        self.passes = 0
+        self.tokens = [*request.prompt, *[self.mask] * request.max_tokens, *request.suffix]
+        self.states: list[CellState] = ["masked" if at in self.answer else "stable" for at in range(len(self.tokens))]
+        self._revised: set[int] = set()
+        self.frontier = self.answer.start
+        """The first position that is not stable. Everything before it is final."""
+        self._delivered = self.answer.start
 
     def masked(self, positions: Iterable[int]) -> list[int]:
-        return [position for position in positions if self.tokens[position] == self.mask]
+        return [at for at in positions if self.states[at] == "masked"]
 
-    def predict(self, rows: range, positions: Sequence[int]) -> Generator[Step, Any, dict[int, Answer]]:
-        """Run these rows against the whole canvas. Only those that predict `positions` reach the output head."""
-        history = [token for token in self.tokens if token != self.mask]
-        queries = [self.request.query(at - self.shift - rows.start, at, history, self.passes) for at in positions]
-        answers = yield Step(self.tokens[rows.start : rows.stop], rows, queries, visible=len(self.tokens))
-        self.passes += 1
-        return dict(zip(positions, answers, strict=True))
+    def unsettled(self, positions: Iterable[int]) -> list[int]:
+        """Those that hold a draft or a visible token."""
+        return [at for at in positions if self.states[at] in ("draft", "visible")]
 
-    def ranked(self, predictions: dict[int, Answer], order: Order) -> list[int]:
-        """Positions in the order of committing; of equals, the leftmost first."""
+    def history(self, position: int) -> Sequence[int]:
+        """The tokens that a repetition penalty holds against a position: the stable ones, and any before it."""
+        if self.request.sampling.repetition_penalty == 1:
+            return ()
+        placed = ((at, state) for at, state in enumerate(self.states) if state != "masked")
+        return [self.tokens[at] for at, state in placed if state == "stable" or at < position]
 
-        def doubt(position: int) -> float:
-            answer = predictions[position]
-            if order == "random":
-                return noise_key(self.request.seed, position, -self.passes)
-            return {"confidence": -answer.confidence, "entropy": answer.entropy, "margin": -answer.margin}[order]
+    def place(self, position: int, token: int, state: CellState) -> None:
+        self.tokens[position], self.states[position] = token, state
+        while self.frontier < self.answer.stop and self.states[self.frontier] == "stable":
+            self.frontier += 1
 
-        return sorted(predictions, key=doubt)
+    def mask_again(self, position: int) -> None:
+        self.place(position, self.mask, "masked")
+        self._revised.add(position)
 
     def deliver(self) -> Emit:
-        """The tokens that no longer have a mask before them."""
-        start, pending = self.delivered, range(self.delivered, self.answer.stop)
-        self.delivered = next(iter(self.masked(pending)), pending.stop)
-        rest = self.tokens[self.delivered : pending.stop]
-        marks = [Mark(token, "masked" if token == self.mask else "stable") for token in rest]
-        return Emit(self.tokens[start : self.delivered], marks)
+        start, self._delivered = self._delivered, self.frontier
+        rest = range(self.frontier, self.answer.stop)
+        marks = [Mark(self.tokens[at], self.states[at], at in self._revised) for at in rest]
+        return Emit(self.tokens[start : self.frontier], marks)

@@ -1,53 +1,97 @@
 """`Diffusion`, the public choice of preset and overrides."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Literal, get_args
+from typing import Literal, TypeVar, get_args
 
-from tilefill.decoding.checks import number, one_of, whole_number
+from tilefill.decoding.checks import flag, number, one_of, whole_number
 from tilefill.decoding.diffusion.blockwise import Blockwise, Cache
+from tilefill.decoding.diffusion.choice import Choice, Select
+from tilefill.decoding.diffusion.windowed import Windowed
 from tilefill.decoding.request import Decoding, Request
 from tilefill.errors import InvalidOption
 from tilefill.graph.spec import Order
 
-Preset = Literal["exact", "threshold"]
+Preset = Literal["fast", "threshold", "exact"]
+_Value = TypeVar("_Value")
+
+_BLOCK, _THRESHOLD, _VISIBLE = 32, 0.9, 0.7
+_REFRESH = 16
+_WINDOW_KEYWORDS = ("window", "lookahead", "tail", "visible", "revision", "refresh")
+
+
+def _given(value: _Value | None, default: _Value) -> _Value:
+    return default if value is None else value
 
 
 @dataclass(frozen=True)
 class Diffusion:
     """Decode by diffusion. Keywords override the preset; docs/decoders.md describes each."""
 
-    preset: Preset = "threshold"
+    preset: Preset = "fast"
     _: KW_ONLY
     block: int | None = None
+    window: int | None = None
+    lookahead: int | None = None
+    tail: int | None = None
     steps: int | None = None
     threshold: float | None = None
+    visible: float | None = None
+    revision: bool | None = None
+    refresh: int | None = None
     cache: Cache | None = None
     order: Order | None = None
+    select: Select | None = None
 
     def __post_init__(self) -> None:
         one_of("preset", self.preset, get_args(Preset))
-        for name in ("block", "steps"):
-            if getattr(self, name) is not None:
-                whole_number(name, getattr(self, name), 1)
-        if self.threshold is not None:
-            number("threshold", self.threshold, 0, 1)
-        if self.cache is not None:
-            one_of("cache", self.cache, get_args(Cache))
-        if self.order is not None:
-            one_of("order", self.order, get_args(Order))
-        if self.steps is not None and self.threshold is not None:
-            raise InvalidOption("steps fixes the number of passes in place of a threshold; give only one of the two")
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        for name, value in given.items():
+            if name in ("block", "window", "steps"):
+                whole_number(name, value, 1)
+            elif name in ("lookahead", "tail") or (name == "refresh" and not isinstance(value, bool)):
+                whole_number(name, value, 0)
+            elif name in ("threshold", "visible"):
+                number(name, value, 0, 1)
+            elif name == "revision":
+                flag(name, value)
+            elif name in ("cache", "order"):
+                one_of(name, value, get_args(Cache if name == "cache" else Order))
+        if self.select is not None and not callable(self.select):
+            raise InvalidOption(f"select is {self.select!r:.40}; give a function of the open positions")
+        for name in given.keys() & {"threshold", "select", *_WINDOW_KEYWORDS} if self.steps else ():
+            raise InvalidOption(f"steps fixes the number of passes in place of {name}; give only one of the two")
+        if self.select and (self.threshold is not None or self.visible is not None or self.revision or self.lookahead):
+            raise InvalidOption(
+                "select alone decides what is committed; drop threshold, visible, revision and lookahead"
+            )
+        if self.order and (self.revision or self.visible is not None):
+            raise InvalidOption(
+                "revision settles tokens left to right, so order cannot apply; give only one of the two"
+            )
 
     def __call__(self, request: Request) -> Decoding:
         rules = request.rules
         if rules is None:
             raise InvalidOption("this model decodes left to right; drop the diffusion options, or try demo-diffusion")
-        exact = self.preset == "exact"
-        default_threshold = None if exact or self.steps else 0.9
-        return Blockwise(
-            block=self.block or ((rules.block or request.max_tokens) if exact else 32),
-            steps=self.steps,
-            threshold=default_threshold if self.threshold is None else self.threshold,
-            cache=self.cache or ("none" if exact else "dual"),
-            order=self.order or (rules.order if exact else "confidence"),
+        exact, fast = self.preset == "exact", self.preset == "fast"
+        block = self.block or ((rules.block or request.max_tokens) if exact else _BLOCK)
+        threshold = _given(self.threshold, None if exact or self.steps else _THRESHOLD)
+        choice = Choice(self.order or (rules.order if exact else "confidence"), threshold, self.select)
+        cache = self.cache or ("none" if exact else "dual")
+        if self.steps or not (fast or any(getattr(self, name) is not None for name in _WINDOW_KEYWORDS)):
+            return Blockwise(block, self.steps, cache, choice).start(request, rules)
+
+        speculates = fast and not self.select
+        refresh = _given(self.refresh, True)
+        return Windowed(
+            block=block,
+            window=self.window,
+            lookahead=_given(self.lookahead, _BLOCK if speculates else 0),
+            tail=_given(self.tail, None if exact else rules.tail),
+            threshold=_given(threshold, _THRESHOLD),
+            visible=_given(self.visible, _VISIBLE),
+            revision=_given(self.revision, (speculates and not self.order) or self.visible is not None),
+            refresh=_REFRESH if refresh is True else int(refresh),
+            cache=cache,
+            choice=choice,
         ).start(request, rules)

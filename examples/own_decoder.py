@@ -1,0 +1,18 @@
+"""A whole decoder: run the entire canvas at each pass, and commit the four leftmost masks.
+
+tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3" --decoder examples/own_decoder.py:four_a_pass
+"""
+
+from tilefill.experimental import Emit, Step
+
+
+def four_a_pass(request):
+    canvas = request.prompt + [request.rules.mask_token] * request.max_tokens
+    shift = 1 if request.rules.shifted else 0
+    for start in range(len(request.prompt), len(canvas), 4):
+        positions = range(start, min(start + 4, len(canvas)))
+        queries = [request.query(row=position - shift, position=position) for position in positions]
+        answers = yield Step(canvas, range(len(canvas)), queries, visible=len(canvas))
+        tokens = [answer.token for answer in answers]
+        canvas[positions.start : positions.stop] = tokens
+        yield Emit(tokens)

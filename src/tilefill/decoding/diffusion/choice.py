@@ -1,0 +1,62 @@
+"""Which of a pass's predictions are committed."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral
+from typing import NamedTuple
+
+from tilefill.decoding.diffusion.canvas import Canvas
+from tilefill.errors import InvalidOption
+from tilefill.graph.spec import Order
+from tilefill.step import Answer, noise_key
+
+
+class OpenPosition(NamedTuple):
+    """What a `select` rule is told about a mask. Positions count from the answer's start."""
+
+    position: int
+    token: int
+    confidence: float
+    entropy: float
+    margin: float
+
+
+Select = Callable[[list[OpenPosition]], Iterable[OpenPosition | int]]
+
+
+@dataclass(frozen=True)
+class Choice:
+    order: Order
+    threshold: float | None = None
+    select: Select | None = None
+
+    def choose(self, canvas: Canvas, predictions: Mapping[int, Answer], step: int, quota: int = 1) -> list[int]:
+        """Those that the user's rule or the threshold picks; failing that, the `quota` best, so that decoding ends."""
+        chosen = []
+        if self.select:
+            chosen = _selected(self.select, canvas, predictions)
+        elif self.threshold is not None:
+            chosen = [at for at, answer in predictions.items() if answer.confidence >= self.threshold]
+
+        def doubt(position: int) -> float:
+            answer = predictions[position]
+            if self.order == "random":
+                return noise_key(canvas.request.seed, position, -step)
+            return {"confidence": -answer.confidence, "entropy": answer.entropy, "margin": -answer.margin}[self.order]
+
+        return chosen or sorted(predictions, key=doubt)[:quota]
+
+
+def _selected(select: Select, canvas: Canvas, predictions: Mapping[int, Answer]) -> list[int]:
+    start = canvas.answer.start
+    returned = select([OpenPosition(at - start, *answer[:4]) for at, answer in predictions.items()])
+    remedy = "return a list of the open positions that it was given, or of their `position` numbers"
+    if not isinstance(returned, Iterable) or isinstance(returned, OpenPosition):
+        raise InvalidOption(f"select returned {returned!r:.40}; {remedy}")
+    chosen: set[int] = set()
+    for item in returned:
+        position = item.position if isinstance(item, OpenPosition) else item
+        if isinstance(position, bool) or not isinstance(position, Integral) or start + position not in predictions:
+            raise InvalidOption(f"select chose {item!r:.40}, which is not open; {remedy}")
+        chosen.add(start + int(position))
+    return sorted(chosen)

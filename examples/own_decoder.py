@@ -3,14 +3,18 @@
 tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3" --decoder examples/own_decoder.py:four_a_pass
 """
 
+from tilefill import InvalidOption
 from tilefill.experimental import Emit, Step
 
 
 def four_a_pass(request):
-    canvas = request.prompt + [request.rules.mask_token] * request.max_tokens
+    if request.rules is None:
+        raise InvalidOption("four_a_pass needs a diffusion model; try demo-diffusion")
+    canvas = [*request.prompt, *[request.rules.mask_token] * request.max_tokens, *request.suffix]
+    end = len(request.prompt) + request.max_tokens
     shift = 1 if request.rules.shifted else 0
-    for start in range(len(request.prompt), len(canvas), 4):
-        positions = range(start, min(start + 4, len(canvas)))
+    for start in range(len(request.prompt), end, 4):
+        positions = range(start, min(start + 4, end))
         queries = [request.query(row=position - shift, position=position) for position in positions]
         answers = yield Step(canvas, range(len(canvas)), queries, visible=len(canvas))
         tokens = [answer.token for answer in answers]

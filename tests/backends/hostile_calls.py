@@ -126,6 +126,8 @@ def uninitialised(rng):
     made, empty = executor(rng, 0), bare(_native.Executor)
     call(rng, empty.run, *batch(rng, 3), risk=0)
     call(rng, empty.copy_page, 0, 1, risk=0)
+    call(rng, empty.copy_slot, 0, 1, risk=0)
+    call(rng, _native.Executor.copy_slot, None, 0, 1, risk=0)
     call(rng, empty.op_seconds)
     call(rng, empty.add_keep_queried, [0], risk=0)
     call(rng, made.add_embed, bare(_native.Matrix), 0, risk=0)

@@ -98,7 +98,7 @@ def test_joules_are_watts_over_the_rate(bench):
     )
 
 
-@pytest.mark.parametrize("command", ["echo none", "echo 1 2", "echo 12,5", "echo 3; false"])
+@pytest.mark.parametrize("command", ["echo none", "echo 1 2", "echo 12,5", "echo 1e999", "echo 3; false"])
 def test_an_unclear_power_reading_is_refused(command):
     with pytest.raises(InvalidOption, match="one number of watts"):
         PowerMeter(command)

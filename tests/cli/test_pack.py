@@ -110,3 +110,14 @@ def test_q4_is_within_five_percent_of_q4_0_with_a_q6_k_output(shape):
     spec = shape_spec(shape)
     head = spec.vocab * spec.width
     assert packed_size(spec, "q4") <= 1.05 * ((spec.parameters - head) * 4.5 + head * 6.5625) / 8
+
+
+def test_the_current_folder_is_not_swapped_away(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "current folder" in cli("pack", FIXTURES / "llama", "-o", ".").err
+
+
+def test_packing_a_packed_folder_copies_it_exactly(cli, tmp_path):
+    assert cli("pack", FIXTURES / "packed-v1", "-o", tmp_path / "copy").status == 0
+    for name in ("weights.bin", "tilefill.json"):
+        assert (tmp_path / "copy" / name).read_bytes() == (FIXTURES / "packed-v1" / name).read_bytes()

@@ -34,7 +34,7 @@ def prompts(monkeypatch):
     [
         ("llama", "greedy-1", "-n 24"),
         ("llada", "fixed-steps-2", "-n 32 --preset exact --steps 12 --block 16"),
-        ("llada", "threshold-1", "-n 24 --threshold 0.9 --block 8 --diffusion-cache none"),
+        ("llada", "threshold-1", "-n 24 --preset threshold --threshold 0.9 --block 8 --diffusion-cache none"),
     ],
 )
 def test_json_and_piped_text_give_the_authors_sample(cli, family, name, flags):

@@ -55,7 +55,7 @@ def test_every_position_gets_its_own_token(prompt, length, block, extra_steps, p
 @pytest.mark.parametrize("shift", [0, 1])
 @pytest.mark.parametrize("cache", CACHES)
 def test_rows_that_each_cache_reruns(cache, shift):
-    done = decode(Diffusion(block=2, cache=cache), 4, shifted=bool(shift))
+    done = decode(Diffusion("threshold", block=2, cache=cache), 4, shifted=bool(shift))
     first, second = {
         "none": (range(7), range(7)),
         "prefix": (range(3 - shift, 7), range(5 - shift, 7)),
@@ -98,12 +98,14 @@ def test_steps_share_out_the_masks(length, block, steps, schedule, counts):
 
 def test_threshold_commits_all_that_reach_it_or_else_the_best():
     confidences = [0.1, 0.9, 0.3, 0.95, 1.0, 1.0]
-    done = decode(Diffusion(block=4), 6, lambda _canvas, at, _query: answer(1, confidences[at - 3]))
+    done = decode(Diffusion("threshold", block=4), 6, lambda _canvas, at, _query: answer(1, confidences[at - 3]))
     assert commits(done, 6) == [[1, 3], [2], [0], [4, 5]]
 
 
 def test_a_stop_token_ends_the_run_once_no_mask_precedes_it():
-    done = decode(Diffusion(block=8), 64, lambda _canvas, at, _query: answer(STOP, 0.99) if at == 5 else answer(at))
+    done = decode(
+        Diffusion("threshold", block=8), 64, lambda _canvas, at, _query: answer(STOP, 0.99) if at == 5 else answer(at)
+    )
     assert (done.tokens, done.passes) == ([3, 4], 3)
 
 

@@ -13,7 +13,8 @@ from tilefill.cost import CostTable
 from tilefill.step import Move
 
 PROMPT, TRUTH = 5, 1000
-COMPUTE_BOUND = CostTable("cpu", "simulated", (1, 2, 64), (1.0, 1.05, 33.0), (0, 0, 0), (0, 0, 0))
+# A pass has a small fixed cost, as on a real CPU. Without one, a narrow window is as good as any.
+COMPUTE_BOUND = CostTable("cpu", "simulated", (1, 3, 64), (1.0, 1.05, 14.0), (0, 0, 0), (0, 0, 0))
 BUCKETS = CostTable("npu", "simulated", (32, 64, 128), (0.478, 0.862, 1.532), (0, 0, 0), (0, 0, 0), stepped=True)
 
 both_shifts = pytest.mark.parametrize("shifted", [False, True])

@@ -55,7 +55,12 @@ def test_the_reported_seed_repeats_a_run(model):
 @pytest.mark.parametrize("family", ["llada", "dream"])
 def test_the_mask_is_never_chosen_nor_an_ignored_stop(model):
     # Nearly uniform draws, each of which is committed: 2,400 of them would hold either token about eight times.
-    options = {"max_tokens": 150, "temperature": 1000, "ignore_eos": True, "decoder": Diffusion(block=150, threshold=0)}
+    options = {
+        "max_tokens": 150,
+        "temperature": 1000,
+        "ignore_eos": True,
+        "decoder": Diffusion("threshold", block=150, threshold=0),
+    }
     for seed in range(16):
         result = model.generate([1], seed=seed, **options)
         assert (len(result.tokens), result.stats.passes, MASK in result.tokens) == (150, 1, False)

@@ -1,5 +1,6 @@
 """Samples a command that prints watts."""
 
+import math
 import re
 import statistics
 import subprocess
@@ -53,6 +54,6 @@ class PowerMeter:
             raise InvalidOption(f"the power command ran for over {_TIMEOUT} s; {remedy}") from None
         output = done.stdout.decode(errors="replace").strip()
         numbers = [match[0] for match in _NUMBER.finditer(output)]
-        if done.returncode or len(numbers) != 1:
+        if done.returncode or len(numbers) != 1 or math.isinf(float(numbers[0])):
             raise InvalidOption(f"the power command printed {output!r:.60} with status {done.returncode}; {remedy}")
         return abs(float(numbers[0]))  # batteries report discharge as negative

@@ -2,19 +2,21 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilefill.backends.base import Backend, Batch
-from tilefill.decoding.request import Decoder, Decoding
+from tilefill.decoding.request import Decoder, Decoding, Request
 from tilefill.engine.engine import Engine
 from tilefill.engine.job import Job
 from tilefill.loading.runtime import Runtime
+from tilefill.model.generation import default_decoder
 from tilefill.model.model import Model
 from tilefill.model.results import Stats
-from tilefill.step import Answer, Query, Step, Truncate, pages_for
+from tilefill.step import Answer, Emit, Query, Step, Truncate, pages_for
 
 GEN_PROMPT_TOKENS = 32
 
@@ -54,7 +56,7 @@ class Sample:
     """[pass, op]"""
     stats: Stats | None = None
     gaps: list[float] = field(default_factory=list)
-    """Seconds between one piece of text and the next."""
+    """Seconds between one delivery of tokens and the next."""
 
 
 class Stopwatch:
@@ -88,19 +90,22 @@ class Stopwatch:
     def request(self, prompt_tokens: int, tokens: int, decoder: Decoder | None) -> Sample:
         """End to end, through the public API."""
         self._backend.take()
-        arrivals, delivered = [], 0
-        stream = Model(self._runtime).stream(
-            self._tokens(prompt_tokens), max_tokens=tokens, ignore_eos=True, seed=0, decoder=decoder
-        )
-        for chunk in stream:
-            # Random weights choose ids that have no text, so a shrinking canvas counts as an arrival too.
-            final = tokens - len(chunk.canvas) if chunk.canvas else delivered + 1
-            if final > delivered and chunk.result is None:
-                arrivals.append(time.perf_counter())
-            delivered = final
-        assert chunk.result
-        stats = chunk.result.stats
-        return Sample(stats.total_s, self._backend.take(), stats, np.diff(arrivals).tolist())
+        inner, arrivals = decoder or default_decoder(self._runtime.spec), []
+
+        # Chunks would not do: random weights choose ids that have no text.
+        def watched(request: Request) -> Decoding:
+            decoding, reply = inner(request), None
+            with suppress(StopIteration):
+                while True:
+                    message = decoding.send(reply)
+                    if isinstance(message, Emit) and len(message.tokens):
+                        arrivals.append(time.perf_counter())
+                    reply = yield message
+
+        prompt, model = self._tokens(prompt_tokens), Model(self._runtime)
+        *_, last = model.stream(prompt, max_tokens=tokens, ignore_eos=True, seed=0, decoder=watched)
+        assert last.result
+        return Sample(last.result.stats.total_s, self._backend.take(), last.result.stats, np.diff(arrivals).tolist())
 
     def _tokens(self, count: int) -> list[int]:
         tokens: list[int] = self._random.integers(self._runtime.spec.vocab, size=count).tolist()

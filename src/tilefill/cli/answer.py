@@ -40,7 +40,7 @@ def show_answer(chunks: Generator[Chunk, None, None], *, has_canvas: bool) -> Re
                 return chunk.result
 
 
-def summary(result: Result) -> str:
+def summary(result: Result, *, filled_gap: bool = False) -> str:
     stats = result.stats
     line = (
         f"{counted(stats.output_tokens, 'token')} in {counted(stats.passes, 'pass', 'passes')}, "
@@ -49,6 +49,6 @@ def summary(result: Result) -> str:
     )
     if not result.text.strip():
         line += "; the answer is empty"
-    if result.finish_reason == "length":
+    if result.finish_reason == "length" and not filled_gap:
         line += "; cut off by the token limit (raise -n or -c)"
     return line

@@ -69,7 +69,7 @@ def command(
                 print_json(asdict(result))
             else:
                 result = show_answer(chunks, has_canvas=runtime.spec.diffusion is not None)
-            notice(summary(result))
+            notice(summary(result, filled_gap=suffix is not None))
             return result.text
 
         if question is None:

@@ -18,8 +18,10 @@ from tilefill.tiles.layout import Bytes
 def pack_folder(source: Source, target: Path, threads: int, calibration_text: str | None = None) -> None:
     if target.is_symlink() or (target.exists() and not (target.is_dir() and not any(target.iterdir()))):
         raise InvalidOption(f"{target} already exists; remove it, or name a new or empty folder")
+    if target.resolve() == Path.cwd():  # it would be swapped for another, under the user's shell
+        raise InvalidOption("cannot pack into the current folder; name a new folder inside it")
     spec, tokenizer, formats = source.spec, source.tokenizer(), formats_for(source.spec, source.quant)
-    origin = RANDOM_ORIGIN if source.random_weights else Path(source.name).name
+    origin = Path(source.name).name
     bands: Iterable[tuple[str, Bytes]]
     if calibration_text is not None:
         if source.reader is None:
@@ -31,7 +33,8 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
     elif source.reader:
         bands = rounded_bands(spec, source.quant, source.reader(), threads)
     else:
-        tensors = source.weights(threads).tensors
+        packed = source.weights(threads)
+        tensors, origin = packed.tensors, RANDOM_ORIGIN if source.random_weights else packed.origin
         formats = {name: tensor.format for name, tensor in tensors.items()}
         bands = ((name, tensor.data) for name, tensor in tensors.items())
 

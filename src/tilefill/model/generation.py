@@ -8,14 +8,19 @@ from typing import Literal
 from tilefill import host
 from tilefill.decoding.autoregressive import left_to_right
 from tilefill.decoding.diffusion.options import Diffusion
-from tilefill.decoding.request import Request
+from tilefill.decoding.request import Decoder, Request
 from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
+from tilefill.graph.spec import ModelSpec
 from tilefill.loading.runtime import SPARE_PAGES, Runtime
 from tilefill.model.options import Options, checked_tokens
 from tilefill.model.results import Cell, Chunk, Result, Stats
 from tilefill.step import Emit, Mark, pages_for
 from tilefill.text.stream import TextStream
+
+
+def default_decoder(spec: ModelSpec) -> Decoder:
+    return Diffusion() if spec.diffusion else left_to_right
 
 
 class Generation:
@@ -29,7 +34,7 @@ class Generation:
         self._first_at: float | None = None
         self._last_at = started
         self._finish_reason: Literal["stop", "length"] = "stop"
-        decoder = options.decoder or (Diffusion() if request.rules else left_to_right)
+        decoder = options.decoder or default_decoder(runtime.spec)
         decoding = decoder(request)
         if not isinstance(decoding, Generator):
             raise InvalidOption(f"the decoder returned {decoding!r:.40}; it must be a generator that yields steps")

@@ -135,8 +135,9 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
     if room < (options.max_tokens or 1):
         needed = given + (options.max_tokens or 1)
         output = f" and {options.max_tokens} to generate exceed" if options.max_tokens else " leave no room in"
+        owner = "prompt and suffix" if suffix else "prompt"
         raise ContextOverflow(
-            f"the prompt's {given} tokens{output} the context of {runtime.context}; shorten the prompt"
+            f"the {owner}'s {given} tokens{output} the context of {runtime.context}; shorten the {owner}"
             + (", lower max_tokens" if room > 0 else "")
             + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
         )

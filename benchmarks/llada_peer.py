@@ -34,11 +34,11 @@ def write_gguf(path):
 
 
 def time_peer(folder, steps):
-    """Every step runs the whole canvas, whatever the schedule. Returns the seconds a step, and the peak memory."""
+    """Every step runs the whole canvas, whatever the prompt and schedule. Returns seconds a step and peak memory."""
     if not (model := folder / "llada-8b-shape.gguf").exists():
         write_gguf(model)
     flags = f"-t {host.default_threads()} -c {CANVAS} -b {CANVAS} -ub {CANVAS} --diffusion-steps {steps}"
-    command = [folder / "build/bin/llama-diffusion-cli", "-m", model, "-p", "x" * PROMPT, *flags.split()]
+    command = [folder / "build/bin/llama-diffusion-cli", "-m", model, "-p", "Hello", *flags.split()]
     with subprocess.Popen(
         [*command, "--diffusion-eps", "0.001"], stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as peer:

@@ -24,7 +24,6 @@ _NAMES = {
 }
 
 
-@cache
 def _random_row(inputs: int, kind: Type) -> NDArray[Any]:
     random = np.random.default_rng(0)
     if kind != Type.Q6_K:
@@ -54,6 +53,8 @@ def write_random_model(writer: gguf.GGUFWriter, spec: ModelSpec, body: Type, hea
     writer.add_value_length(spec.head_dim)
     writer.add_layer_norm_rms_eps(spec.norm_eps)
     writer.add_vocab_size(spec.vocab)
+    # One array for each shape. It must be contiguous, or NumPy writes it a byte at a time.
+    matrices = cache(lambda shape, kind: np.tile(_random_row(shape[1], kind), (shape[0], 1)))
     for name, shape in spec.tensor_shapes().items():
         layer, _, part = name.rpartition(".")
         target = f"{layer.replace('layers', 'blk')}.{_NAMES[part]}".lstrip(".")
@@ -61,8 +62,7 @@ def write_random_model(writer: gguf.GGUFWriter, spec: ModelSpec, body: Type, hea
             writer.add_tensor(target, np.ones(shape, np.float32))
             continue
         kind = head if name == ("embed" if spec.tied_head else "head") else body
-        row = _random_row(shape[1], kind)
-        writer.add_tensor(target, np.broadcast_to(row, (shape[0], row.shape[1])), raw_dtype=kind)
+        writer.add_tensor(target, matrices(shape, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -1,28 +1,77 @@
-"""What a family's config says about a model, in family-neutral terms."""
+"""What a family's config says about a model, in family-neutral terms.
 
+Packed folders store these fields, so a new one needs a default that means what earlier releases did.
+"""
+
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
 Order = Literal["confidence", "entropy", "margin", "random"]
+Shapes = dict[str, tuple[int, ...]]
 
 
 @dataclass(frozen=True)
 class DiffusionRules:
-    """How the authors of a masked-diffusion model sample from it. Such a model has full attention."""
+    """What a masked-diffusion model attends to, and how its authors sample from it."""
 
     mask_token: int
     shifted: bool
     """Output row i-1 predicts position i."""
     block: int | None = 32
-    """Blocks are counted from the prompt's end. None: the whole canvas is one block."""
+    """None: the whole canvas is one block."""
     order: Order = "confidence"
     schedule: Literal["even", "timesteps"] = "even"
     """How a fixed number of steps shares out the masks: evenly (LLaDA), or by falling time (Dream)."""
     tempered: bool = False
     """Confidence is taken after temperature and filters (Dream), not from the raw logits (LLaDA)."""
     default_max_tokens: int = 256
+    """Under full attention, where it sizes the canvas."""
     tail: int | None = None
     """Masks past a window that the model needs to see. None: all, because they tell it how long to answer."""
+    attention: Literal["full", "blocks", "causal"] = "full"
+    """What finished text sees: everything, its own and earlier blocks, or its left. An open block sees all itself."""
+    blocks_from_start: bool = False
+    """Blocks are counted from position 0, not from the prompt's end."""
+    threshold: float = 0.9
+    """The confidence at which the authors commit a token."""
+    sub_block: int | None = None
+    """A block fills left to right in parts of this size."""
+    edit_threshold: float | None = None
+    """The confidence at which a pass replaces a token that the open block already holds."""
+
+    def block_end(self, position: int, prompt_length: int) -> int:
+        assert self.block
+        origin = 0 if self.blocks_from_start else prompt_length
+        return position + self.block - (position - origin) % self.block
+
+    def reach(self, positions: range, prompt_length: int) -> list[int]:
+        """How far each of these finished positions sees, when the text ends with them."""
+        if self.attention == "blocks":
+            return [min(self.block_end(at, prompt_length), positions.stop) for at in positions]
+        return [at + 1 if self.attention == "causal" else positions.stop for at in positions]
+
+
+@dataclass(frozen=True)
+class Experts:
+    """A mixture of experts in place of the feed-forward network."""
+
+    count: int
+    chosen: int
+    width: int
+    dense_layers: int = 0
+    """This many layers at the start have no experts."""
+    shared_width: int = 0
+    """Of an expert that every row uses, at weight 1."""
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    biased: bool = False
+    """A stored bias is added to the scores for choosing, but not for weighting."""
+    groups: int = 1
+    chosen_groups: int = 1
+    """Experts come only from the groups whose best two score highest."""
+    normalized: bool = False
+    """The chosen experts' weights are made to sum to 1."""
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
@@ -39,7 +88,7 @@ class ModelSpec:
     vocab: int
     norm_eps: float
     rope_frequencies: tuple[float, ...]
-    """Radians per position for each pair of dimensions, with any scaling applied."""
+    """Radians per position for each pair, with any scaling applied. Dimensions past these pairs do not rotate."""
     max_context: int
     stop_tokens: tuple[int, ...]
     qkv_bias: bool = False
@@ -48,42 +97,77 @@ class ModelSpec:
     windows: tuple[int, ...] = ()
     """For each layer, how many positions a row sees, itself included; 0 is all. Empty: no layer slides."""
     diffusion: DiffusionRules | None = None
+    experts: Experts | None = None
+    unrotated_layers: tuple[int, ...] = ()
+    query_scale: float = 1.0
+    """On top of 1 / sqrt(head_dim). YaRN's magnitude, squared."""
+    query_growth: float = 0.0
+    query_growth_period: int = 1
+    """Queries are also scaled by 1 + growth * ln(1 + position // period)."""
+    labels: int = 0
+    """A reward model's head gives this many scores in place of logits."""
+    variant: str = ""
+    """Which of a family's look-alikes this is."""
+    thinking_off: bool = False
+    """The model was tuned with the template's `enable_thinking` false."""
 
-    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every tensor under its neutral name, in order of use. Matrices are (outputs, inputs)."""
+    @property
+    def head_outputs(self) -> int:
+        return self.labels or self.vocab
+
+    def experts_in(self, layer: int) -> Experts | None:
+        return self.experts if self.experts and layer >= self.experts.dense_layers else None
+
+    def reach(self, length: int) -> list[int]:
+        """How far each position of a prompt sees."""
+        return self.diffusion.reach(range(length), length) if self.diffusion else list(range(1, length + 1))
+
+    def tensor_shapes(self) -> Shapes:
+        """Every tensor under its neutral name. Matrices are (outputs, inputs); experts' are stacked by output."""
+        shapes: Shapes = {"embed": (self.vocab, self.width)}
+        attention = self._attention_shapes()
+        for index in range(self.layers):
+            layer = attention | self._feed_forward_shapes(self.experts_in(index))
+            shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
+        shapes["norm"] = (self.width,)
+        if not self.tied_head:
+            shapes["head"] = (self.head_outputs, self.width)
+        return shapes
+
+    def _attention_shapes(self) -> Shapes:
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer: dict[str, tuple[int, ...]] = {
+        shapes: Shapes = {
             "attn_norm": (self.width,),
             "q": (queries, self.width),
             "k": (keys, self.width),
             "v": (keys, self.width),
         }
         if self.qkv_bias:
-            layer |= {"q_bias": (queries,), "k_bias": (keys,), "v_bias": (keys,)}
+            shapes |= {"q_bias": (queries,), "k_bias": (keys,), "v_bias": (keys,)}
         if self.qk_norm:
-            layer |= {"q_norm": (self.head_dim,), "k_norm": (self.head_dim,)}
-        layer |= {
-            "o": (self.width, queries),
-            "ffn_norm": (self.width,),
-            "gate": (self.ffn_width, self.width),
-            "up": (self.ffn_width, self.width),
-            "down": (self.width, self.ffn_width),
-        }
-        shapes: dict[str, tuple[int, ...]] = {"embed": (self.vocab, self.width)}
-        for index in range(self.layers):
-            shapes |= {f"layers.{index}.{name}": shape for name, shape in layer.items()}
-        shapes["norm"] = (self.width,)
-        if not self.tied_head:
-            shapes["head"] = (self.vocab, self.width)
-        return shapes
+            shapes |= {"q_norm": (self.head_dim,), "k_norm": (self.head_dim,)}
+        return shapes | {"o": (self.width, queries)}
+
+    def _feed_forward_shapes(self, experts: Experts | None) -> Shapes:
+        def network(prefix: str, hidden: int, count: int = 1) -> Shapes:
+            inward, outward = (count * hidden, self.width), (count * self.width, hidden)
+            return {f"{prefix}gate": inward, f"{prefix}up": inward, f"{prefix}down": outward} if hidden else {}
+
+        shapes: Shapes = {"ffn_norm": (self.width,)}
+        if experts is None:
+            return shapes | network("", self.ffn_width)
+        shapes["router"] = (experts.count, self.width)
+        if experts.biased:
+            shapes["router_bias"] = (experts.count,)
+        return shapes | network("expert_", experts.width, experts.count) | network("shared_", experts.shared_width)
 
     @property
     def parameters(self) -> int:
-        return sum(shape[0] * (shape[1] if len(shape) > 1 else 1) for shape in self.tensor_shapes().values())
+        return sum(map(math.prod, self.tensor_shapes().values()))
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
         """The inverse of `dataclasses.asdict`, after a trip through JSON."""
         fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
-        rules = fields.pop("diffusion", None)
-        return cls(**fields, diffusion=DiffusionRules(**rules) if rules else None)
+        rules, experts = fields.pop("diffusion", None), fields.pop("experts", None)
+        return cls(**fields, diffusion=rules and DiffusionRules(**rules), experts=experts and Experts(**experts))

@@ -3,15 +3,21 @@
 from dataclasses import dataclass
 
 TILE = 32
+CODE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+"""The uneven grid of GGUF's IQ4 types."""
 
 
 @dataclass(frozen=True)
 class Format:
-    """Integer formats hold weight = scale * (code - zero) + minimum, with a scale for each 32 inputs of an output."""
+    """Integer formats hold weight = scale * (code - zero) + minimum, with a scale for each group of an output."""
 
     name: str
     bits: int
     has_minimum: bool = False
+    group: int = TILE
+    """How many inputs share a scale."""
+    has_table: bool = False
+    """The weight is scale * CODE_TABLE[code]."""
 
     @property
     def is_integer(self) -> bool:
@@ -27,7 +33,7 @@ class Format:
 
     @property
     def tile_bytes(self) -> int:
-        return self.code_bytes + (self.is_integer + self.has_minimum) * TILE * 2
+        return self.code_bytes + (self.is_integer * TILE // self.group + self.has_minimum) * TILE * 2
 
     def packed_bytes(self, shape: tuple[int, ...]) -> int:
         """Outputs are padded to a multiple of 32. A vector is stored as plain float32."""
@@ -39,6 +45,8 @@ FORMATS = {
     for entry in (
         *(Format(f"q{bits}", bits) for bits in (4, 5, 6, 8)),
         *(Format(f"q{bits}m", bits, has_minimum=True) for bits in (4, 5, 6, 8)),
+        *(Format(f"q{bits}h", bits, group=TILE // 2) for bits in (4, 6)),
+        Format("q4t", 4, has_table=True),
         Format("f16", 16),
         Format("f32", 32),
     )

@@ -54,7 +54,7 @@ def pack_quantized(quantized: Quantized, format: Format) -> Bytes:
         for quad in range(_QUADS):
             planes[:, :, quad * width // 8] |= (quads[:, :, quad] >> low & _each_byte(width)) << quad * width % 8
         parts.append(planes)
-    parts += [_to_tiles(part.astype("<f2"), 1) for part in quantized[1 : 2 + format.has_minimum]]
+    parts += [_to_tiles(part.astype("<f2"), TILE // format.group) for part in quantized[1 : 2 + format.has_minimum]]
     return np.concatenate([part.reshape(strips, tiles, -1).view(np.uint8) for part in parts], axis=2).reshape(-1)
 
 
@@ -85,6 +85,6 @@ def unpack(tensor: Tensor) -> Floats:
         for quad in range(_QUADS):
             quads[:, :, quad] |= (planes[:, :, low + quad * width // 8] >> quad * width % 8 & _each_byte(width)) << low
     halves = tiles[..., format.code_bytes :].view("<f2").reshape(*grid, -1, TILE).astype(np.float32)
-    scales = _from_tiles(halves[:, :, :1], outputs)
+    scales = _from_tiles(halves[:, :, : TILE // format.group], outputs)
     minimums = _from_tiles(halves[:, :, 1:], outputs) if format.has_minimum else np.zeros_like(scales)
     return dequantize(Quantized(_from_tiles(quads, outputs).view(np.uint8), scales, minimums), format)

@@ -6,19 +6,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefill import _native
-from tilefill.tiles.formats import TILE, Format
+from tilefill.tiles.formats import CODE_TABLE, TILE, Format
 
 Floats = NDArray[np.float32]
 
 
 class Quantized(NamedTuple):
     codes: NDArray[np.uint8]  # [outputs, inputs]
-    scales: Floats  # [outputs, inputs / 32]
+    scales: Floats  # [outputs, inputs / group]
     minimums: Floats  # likewise; zero in formats that have none
 
 
 def quantize(weights: Floats, format: Format, importance: Floats | None = None) -> Quantized:
     """Round to the grids with the least squared error, each input weighted by its importance."""
+    if format.has_table or format.group != TILE:
+        raise ValueError(f"{format.name} only holds weights that arrive quantized")
     outputs, inputs = weights.shape
     importance = np.ones(inputs, np.float32) if importance is None else importance
     codes, scales, minimums = _native.search_scales(
@@ -31,6 +33,7 @@ def quantize(weights: Floats, format: Format, importance: Floats | None = None) 
 
 
 def dequantize(quantized: Quantized, format: Format) -> Floats:
-    steps = quantized.codes.reshape(len(quantized.codes), -1, TILE).astype(np.float32) - format.zero
+    codes = quantized.codes.reshape(len(quantized.codes), -1, format.group)
+    steps = np.array(CODE_TABLE, np.float32)[codes] if format.has_table else codes.astype(np.float32) - format.zero
     weights: Floats = steps * quantized.scales[..., None] + quantized.minimums[..., None]
     return weights.reshape(quantized.codes.shape)

@@ -1,0 +1,130 @@
+"""One tensor of a GGUF file, read a few rows at a time as floats or as tiles."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.checkpoint.gguf.blocks import BlockType
+from tilefill.checkpoint.stored import consecutive, read_into, require_finite
+from tilefill.errors import UnsupportedModel
+from tilefill.tiles.formats import TILE, Format
+from tilefill.tiles.layout import Bytes, pack, pack_quantized
+from tilefill.tiles.quantize import Floats, Quantized, dequantize
+
+_LARGEST_HALF = float(np.finfo(np.float16).max)
+
+
+@dataclass(frozen=True)
+class GgufTensor:
+    name: str
+    path: Path
+    block_type: BlockType
+    stored_shape: tuple[int, ...]
+    """In NumPy's order, which is the header's reversed."""
+    offset: int
+    interleaved: int = 0
+    """Each run of this many rows is stored with its two halves interleaved, and is read with them apart."""
+
+    @property
+    def type(self) -> str:
+        return self.block_type.name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Stacked experts are one matrix."""
+        *outer, inputs = self.stored_shape
+        return (math.prod(outer), inputs) if outer else (inputs,)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.stored_shape) // self.block_type.weights * self.block_type.block.itemsize
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.tile_format.is_integer
+
+    @property
+    def is_rerounded(self) -> bool:
+        """Tiles cannot hold this type's codes, so `tiles` quantizes its weights anew, on a finer grid."""
+        return self.block_type.is_rerounded
+
+    @property
+    def tile_format(self) -> Format:
+        return self.block_type.tile_format
+
+    def read(self, rows: slice = slice(None)) -> Floats:
+        """Consecutive rows, in fresh memory. Threads may call this together."""
+        wanted = consecutive(rows, self.shape[0])
+        if not wanted:
+            return np.empty((0, *self.shape[1:]), np.float32)
+        if len(self.shape) == 1:
+            whole: Floats = self._floats(self._blocks(range(1)))[0]
+            return whole[self._stored_rows(wanted)]
+        return self._floats(self._rows(wanted))
+
+    def tiles(self, rows: slice) -> Bytes:
+        """These rows packed in `tile_format`, or as plain float32 if this is a vector."""
+        wanted = consecutive(rows, self.shape[0])
+        if len(self.shape) == 1:
+            return pack(self.read(rows), self.tile_format)
+        if wanted.start % TILE or not wanted:
+            raise ValueError(f"rows must start a strip of {TILE}, unlike {rows}")
+        weights = self._decode(self._rows(wanted))
+        if isinstance(weights, Quantized):
+            self._require_halves(weights.scales, weights.minimums)
+            return pack_quantized(weights, self.tile_format)
+        if self.tile_format.bits <= 16:
+            self._require_halves(weights)
+        return pack(weights, self.tile_format)
+
+    def _stored_rows(self, wanted: range) -> NDArray[np.intp]:
+        rows = np.arange(wanted.start, wanted.stop)
+        if not self.interleaved:
+            return rows
+        within = rows % self.interleaved
+        half, pair = np.divmod(within, self.interleaved // 2)
+        stored: NDArray[np.intp] = rows - within + 2 * pair + half
+        return stored
+
+    def _rows(self, wanted: range) -> NDArray[Any]:
+        if not self.interleaved:
+            return self._blocks(wanted)
+        rows = self._stored_rows(wanted)
+        span = range(rows.min(), rows.max() + 1)
+        blocks = self._blocks(span)
+        # Indexing copies records a field at a time, so the rows move as bytes.
+        moved: NDArray[Any] = blocks.view(np.uint8)[rows - span.start].view(blocks.dtype)
+        return moved
+
+    def _blocks(self, rows: range) -> NDArray[Any]:
+        blocks = np.empty((len(rows), self.shape[-1] // self.block_type.weights), self.block_type.block)
+        read_into(blocks, self.path, self.offset + rows.start * blocks[0].nbytes, self.name)
+        return blocks
+
+    def _decode(self, blocks: NDArray[Any]) -> Quantized | Floats:
+        with np.errstate(over="ignore", invalid="ignore"):
+            decoded = self.block_type.decode(blocks.reshape(-1))
+        if not isinstance(decoded, Quantized):
+            weights = decoded.astype(np.float32, copy=False).reshape(len(blocks), -1)
+            require_finite(weights, self.path, self.name)
+            return weights
+        require_finite(decoded.scales, self.path, self.name)
+        require_finite(decoded.minimums, self.path, self.name)
+        codes, scales, minimums = decoded
+        shape = (len(blocks), -1)
+        return Quantized(codes.reshape(shape), scales.reshape(shape), minimums.reshape(shape))
+
+    def _floats(self, blocks: NDArray[Any]) -> Floats:
+        weights = self._decode(blocks)
+        return dequantize(weights, self.tile_format) if isinstance(weights, Quantized) else weights
+
+    def _require_halves(self, *parts: Floats) -> None:
+        if any(max(part.max(), -part.min()) > _LARGEST_HALF for part in parts):
+            raise UnsupportedModel(
+                f"{self.path} has values in {self.name} that overflow float16, so it is probably damaged; "
+                "download or export it again"
+            )

@@ -15,9 +15,14 @@ def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
     if not config.has("attention"):
         raise config.invalid("attention", '"full"')
     config.require(attention=("full",))
-    if spec.diffusion or spec.windows:
-        conflict = "is a diffusion model already" if spec.diffusion else "has sliding windows"
-        raise UnsupportedModel(f"{config.source} does not apply to a model that {conflict}; remove that file")
+    conflicts = {
+        "is a diffusion model already": spec.diffusion,
+        "has sliding windows": spec.windows,
+        "has a reward head": spec.labels,
+    }
+    for conflict, present in conflicts.items():
+        if present:
+            raise UnsupportedModel(f"{config.source} does not apply to a model that {conflict}; remove that file")
     rules = DiffusionRules(
         mask_token=config.token("mask_token_id", spec.vocab),
         shifted=config.flag("shift_logits", default=None),

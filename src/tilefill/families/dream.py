@@ -24,4 +24,4 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     return replace(spec, qkv_bias=True, diffusion=rules)
 
 
-FAMILY = Family("dream", ("DreamModel",), "Dream", describe)
+FAMILY = Family("dream", ("DreamModel",), ("Dream",), describe)

@@ -63,4 +63,4 @@ def describe(config: Config, generation: Config) -> ModelSpec:
 
 
 # LLaDA-MoE has the same model_type.
-FAMILY = Family("llada", ("LLaDAModelLM",), None, describe, _TENSORS)
+FAMILY = Family("llada", ("LLaDAModelLM",), (), describe, _TENSORS)

@@ -23,4 +23,6 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     return transformer_spec("llama", config, generation, _LLAMA3_STOPS)
 
 
-FAMILY = Family("llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), "llama", describe)
+FAMILY = Family(
+    "llama", ("LlamaForCausalLM", "LLaMAForCausalLM"), ("llama",), describe, scorer="LlamaForSequenceClassification"
+)

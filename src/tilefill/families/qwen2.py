@@ -2,8 +2,9 @@
 
 from dataclasses import replace
 
-from tilefill.families.config import MAX_POSITIONS, Config
+from tilefill.families.config import Config
 from tilefill.families.family import Family, transformer_spec
+from tilefill.families.windows import layer_windows
 from tilefill.graph.spec import ModelSpec
 
 _DEFAULTS = {
@@ -19,7 +20,6 @@ _DEFAULTS = {
     "max_window_layers": 28,
 }
 _STOPS = (151643, 151645)  # <|endoftext|>, <|im_end|>
-_FULL, _SLIDING = "full_attention", "sliding_attention"
 
 
 def qwen_spec(family: str, config: Config, generation: Config) -> ModelSpec:
@@ -27,23 +27,10 @@ def qwen_spec(family: str, config: Config, generation: Config) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS)
     config.require(dual_chunk_attention_config=())
     spec = transformer_spec(family, config, generation, _STOPS)
-    return replace(spec, windows=_windows(config, spec.layers))
-
-
-def _windows(config: Config, layers: int) -> tuple[int, ...]:
     enabled = config.flag("use_sliding_window") and config.has("sliding_window")
-    first_sliding = config.integer("max_window_layers", least=0) if enabled else layers
-    kinds = config.get("layer_types", [_FULL if layer < first_sliding else _SLIDING for layer in range(layers)])
-    if not isinstance(kinds, list) or len(kinds) != layers:
-        raise config.invalid("layer_types", f"a list of {layers} layers")
-    if any(kind not in (_FULL, _SLIDING) for kind in kinds):
-        raise config.unsupported("layer_types", f"use a model with only {_FULL} and {_SLIDING} layers")
-    if _SLIDING not in kinds:
-        return ()
-    if not enabled:
-        raise config.invalid("layer_types", f"all {_FULL} unless use_sliding_window and sliding_window are set")
-    window = config.integer("sliding_window", most=MAX_POSITIONS)
-    return tuple(window if kind == _SLIDING else 0 for kind in kinds)
+    first_sliding = config.integer("max_window_layers", least=0) if enabled else spec.layers
+    sliding = [layer >= first_sliding for layer in range(spec.layers)]
+    return replace(spec, windows=layer_windows(config, enabled, sliding))
 
 
 def describe(config: Config, generation: Config) -> ModelSpec:
@@ -51,4 +38,4 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     return replace(qwen_spec("qwen2", config, generation), qkv_bias=True)
 
 
-FAMILY = Family("qwen2", ("Qwen2ForCausalLM",), "qwen2", describe)
+FAMILY = Family("qwen2", ("Qwen2ForCausalLM",), ("qwen2",), describe, scorer="Qwen2ForSequenceClassification")

@@ -8,9 +8,15 @@ from tilefill.families.qwen2 import qwen_spec
 from tilefill.graph.spec import ModelSpec
 
 
+def qwen3_spec(family: str, config: Config, generation: Config) -> ModelSpec:
+    """What Qwen3 and the models made from it have in common."""
+    config.require(attention_bias=(False,))  # That bias is on the output projection too.
+    return replace(qwen_spec(family, config.with_defaults({"head_dim": 128}), generation), qk_norm=True)
+
+
 def describe(config: Config, generation: Config) -> ModelSpec:
-    config.require(attention_bias=(False,), is_causal=(True,))  # That bias is on the output projection too.
-    return replace(qwen_spec("qwen3", config.with_defaults({"head_dim": 128}), generation), qk_norm=True)
+    config.require(is_causal=(True,))
+    return qwen3_spec("qwen3", config, generation)
 
 
-FAMILY = Family("qwen3", ("Qwen3ForCausalLM",), "qwen3", describe)
+FAMILY = Family("qwen3", ("Qwen3ForCausalLM",), ("qwen3",), describe, scorer="Qwen3ForSequenceClassification")

@@ -1,74 +1,72 @@
-"""Which family a checkpoint belongs to, and what that makes of its configs and tensors."""
+"""Which family a checkpoint belongs to, and what that makes of its configs."""
 
-import numpy as np
+from dataclasses import replace
 
 from tilefill.checkpoint.source import Checkpoint
-from tilefill.errors import CorruptFile, UnsupportedModel
-from tilefill.families import dream, llada, llama, qwen2, qwen3
+from tilefill.families import (
+    dllm_qwen3,
+    dream,
+    fast_dllm,
+    llada,
+    llada2,
+    llada_moe,
+    llama,
+    mistral,
+    nemotron,
+    qwen2,
+    qwen3,
+    sdar,
+    smollm3,
+)
 from tilefill.families.adapted import as_diffusion_model
 from tilefill.families.config import Config
 from tilefill.families.family import Family
 from tilefill.graph.spec import ModelSpec
 
-FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in (llama, qwen2, qwen3, llada, dream)}
+_LEFT_TO_RIGHT = (llama, mistral, smollm3, qwen2, qwen3)
+_DIFFUSION = (llada, llada_moe, llada2, dream, sdar, fast_dllm, dllm_qwen3, nemotron)
+FAMILIES: dict[str, Family] = {module.FAMILY.name: module.FAMILY for module in (*_LEFT_TO_RIGHT, *_DIFFUSION)}
 
-_COMPUTED_BUFFERS = (".rotary_emb.inv_freq", ".rotary_emb.cos_cached", ".rotary_emb.sin_cached")
-_SAMPLE_ROWS = slice(64)
+_DEFAULT_LABELS = 2
 
 
-def describe(checkpoint: Checkpoint) -> ModelSpec:
+def describe(checkpoint: Checkpoint, variant: str | None = None) -> ModelSpec:
     """The model that the configs describe. No weights are needed."""
     config = Config(f"config.json of {checkpoint.name}", checkpoint.config)
     generation = Config(f"generation_config.json of {checkpoint.name}", checkpoint.generation_config)
-    spec = _family(config).describe(config, generation)
+    family = _family(config)
+    spec = family.variants.applied(family.describe(config, generation), checkpoint, variant)
+    if config.get("architectures", [])[:1] == [family.scorer]:
+        labels = config.integer("num_labels", len(config.section("id2label").values) or _DEFAULT_LABELS)
+        spec = replace(spec, labels=labels, tied_head=False)
     if checkpoint.diffusion_config is None:
         return spec
     return as_diffusion_model(spec, Config(f"diffusion_config.json of {checkpoint.name}", checkpoint.diffusion_config))
 
 
-def tensor_names(checkpoint: Checkpoint, spec: ModelSpec) -> dict[str, str]:
-    """The checkpoint's name for each of the spec's tensors, provided that it holds those and no others."""
-    family, stored = FAMILIES[spec.family], checkpoint.shapes()
-    remedy = "check that its config.json and its weights are of the same model, or download it again"
-    names = {}
-    for neutral, shape in spec.tensor_shapes().items():
-        name = names[neutral] = family.tensor_name(neutral)
-        if name not in stored:
-            raise CorruptFile(f"{checkpoint.name} lacks the tensor {name}; {remedy}")
-        if stored[name] != shape:
-            raise CorruptFile(f"{checkpoint.name} has {name} of shape {stored[name]} in place of {shape}; {remedy}")
-    for name in sorted(stored.keys() - names.values()):
-        if name == family.tensor_name("head"):
-            _check_tied_copy(checkpoint, name, names["embed"])
-        elif not name.endswith(_COMPUTED_BUFFERS):
-            raise UnsupportedModel(f"{checkpoint.name} has the tensor {name}, unexpected in {family.name}; {remedy}")
-    return names
+def caveats(spec: ModelSpec) -> list[str]:
+    """What to warn of on loading, a line each. It needs only the spec, which is all that a packed folder keeps."""
+    family = FAMILIES.get(spec.family)
+    if family is None:
+        return []
+    variant = family.variants.choices.get(spec.variant)
+    unverified = filter(None, (family.unverified, variant and variant.unverified))
+    return family.variants.caveat(spec) + [
+        f"Support for {part} is unverified: it follows a description, and was not run against its authors' code."
+        for part in unverified
+    ]
 
 
 def _family(config: Config) -> Family:
     architectures = config.get("architectures", [])
-    if not isinstance(architectures, list):
+    if not isinstance(architectures, list) or not all(isinstance(name, str) for name in architectures):
         raise config.invalid("architectures", "a list of names")
     for family in FAMILIES.values():
         if architectures:
-            if architectures[0] in family.architectures:
+            if architectures[0] in (*family.architectures, family.scorer):
                 return family
-        elif family.model_type and family.model_type == config.get("model_type"):
+        elif config.get("model_type") in family.model_types:
             return family
     supported = ", ".join(family.architectures[0] for family in FAMILIES.values())
     key = "model_type" if not architectures and config.has("model_type") else "architectures"
     raise config.unsupported(key, f"use a model whose architectures entry is one of {supported}")
-
-
-def _check_tied_copy(checkpoint: Checkpoint, head: str, embed: str) -> None:
-    """A tied model's stored head goes unused, which is right only if it is the embedding over again."""
-    if checkpoint.is_adapted(head):
-        raise UnsupportedModel(
-            f"an adapter changes {head}, which {checkpoint.name} ties to its embedding; "
-            "untie the head and merge the adapter with PEFT, then load the result"
-        )
-    if not np.array_equal(checkpoint.read(head, _SAMPLE_ROWS), checkpoint.read(embed, _SAMPLE_ROWS)):
-        raise CorruptFile(
-            f"{checkpoint.name} ties its head to its embedding, yet stores a different {head}; "
-            "turn the tying off in its config.json to use that head"
-        )

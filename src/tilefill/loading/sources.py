@@ -80,9 +80,7 @@ def _checkpoint_source(name: Name, quant: str, adapter: Name | None) -> Source:
         return open_checkpoint(name, adapter, before_download=announce)
 
     def reader() -> Reader:
-        checkpoint = fetched()
-        names = families.tensor_names(checkpoint, spec)
-        return lambda tensor, outputs: checkpoint.read(names[tensor], outputs)
+        return families.tensor_reader(fetched(), spec)
 
     def weights(threads: int) -> Packed:
         bands = rounded_bands(spec, quant, reader(), threads)

@@ -1,0 +1,37 @@
+"""LLaDA-MoE: LLaDA's sampler over a mixture of experts with softmax routing."""
+
+from dataclasses import replace
+
+from tilefill.families.config import Config
+from tilefill.families.experts import plain_experts
+from tilefill.families.family import Family, Keys, transformer_spec
+from tilefill.graph.spec import DiffusionRules, ModelSpec
+
+MASK = 156895
+STOPS = (156892, 156900)  # <|endoftext|>, <|role_end|>
+_KEYS = Keys(ffn_width="expert_intermediate_size")
+_DEFAULTS = {"max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
+
+
+def describe(config: Config, generation: Config) -> ModelSpec:
+    config = config.with_defaults(_DEFAULTS)
+    spec = transformer_spec("llada-moe", config, generation, STOPS, _KEYS, partial_rotary=True)
+    config.require(
+        attention_bias=(False,),
+        moe_layer_freq=([1] * spec.layers,),
+        moe_router_enable_expert_bias=(False,),
+        moe_router_score_function=("softmax",),
+        norm_topk_prob=(False,),
+        routed_scaling_factor=(1,),
+        shared_expert_intermediate_size=(),
+    )
+    return replace(
+        spec,
+        qk_norm=config.flag("qk_layernorm"),
+        experts=plain_experts(config, _KEYS.ffn_width),
+        diffusion=DiffusionRules(config.token("mask_token_id", spec.vocab, MASK), shifted=False),
+    )
+
+
+# Dense LLaDA has the same model_type.
+FAMILY = Family("llada-moe", ("LLaDAMoEModel", "LLaDAMoEModelLM"), (), describe)

@@ -1,0 +1,31 @@
+"""Mistral: Llama with a sliding window."""
+
+from dataclasses import replace
+
+from tilefill.families.config import Config
+from tilefill.families.family import Family, transformer_spec
+from tilefill.families.windows import layer_windows
+from tilefill.graph.spec import ModelSpec
+
+_DEFAULTS = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "intermediate_size": 14336,
+    "vocab_size": 32000,
+    "max_position_embeddings": 131072,
+    "rms_norm_eps": 1e-6,
+    "sliding_window": 4096,
+}
+_STOPS = (2,)  # </s>
+
+
+def describe(config: Config, generation: Config) -> ModelSpec:
+    config = config.with_defaults(_DEFAULTS)
+    config.require(attention_bias=(False,), is_causal=(True,))
+    spec = transformer_spec("mistral", config, generation, _STOPS)
+    return replace(spec, windows=layer_windows(config, config.has("sliding_window"), [True] * spec.layers))
+
+
+FAMILY = Family("mistral", ("MistralForCausalLM",), ("mistral",), describe, scorer="MistralForSequenceClassification")

@@ -1,0 +1,49 @@
+"""SmolLM3: Llama with no RoPE in every fourth layer."""
+
+from dataclasses import replace
+
+from tilefill.families.config import Config
+from tilefill.families.family import Family, transformer_spec
+from tilefill.families.rope import rope_key
+from tilefill.families.windows import layer_windows
+from tilefill.graph.spec import ModelSpec
+
+_DEFAULTS = {
+    "num_hidden_layers": 36,
+    "hidden_size": 2048,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "intermediate_size": 11008,
+    "vocab_size": 128256,
+    "max_position_embeddings": 32768,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 2e6,
+    "tie_word_embeddings": True,
+}
+_STOPS = (128001,)  # <|end_of_text|>
+
+
+def describe(config: Config, generation: Config) -> ModelSpec:
+    config = config.with_defaults(_DEFAULTS)
+    config.require(attention_bias=(False,), is_causal=(True,))
+    spec = transformer_spec("smollm3", config, generation, _STOPS)
+    unrotated = _unrotated_layers(config, spec.layers)
+    # YaRN's magnitude belongs to the rotated layers alone, and a scale on every query cannot say that.
+    if unrotated and spec.query_scale != 1:
+        raise config.unsupported(rope_key(config), "remove it to run SmolLM3 without YaRN")
+    enabled = config.flag("use_sliding_window") and config.has("sliding_window")
+    windows = layer_windows(config, enabled, [layer in unrotated for layer in range(spec.layers)])
+    return replace(spec, unrotated_layers=unrotated, windows=windows)
+
+
+def _unrotated_layers(config: Config, layers: int) -> tuple[int, ...]:
+    if not config.has("no_rope_layers"):
+        interval = config.integer("no_rope_layer_interval", 4)
+        return tuple(range(interval - 1, layers, interval))
+    rotates = config.get("no_rope_layers")  # Despite the name, 1 is a layer with RoPE.
+    if not isinstance(rotates, list) or len(rotates) < layers or any(flag not in (0, 1) for flag in rotates):
+        raise config.invalid("no_rope_layers", f"a 0 or 1 for each of {layers} layers")
+    return tuple(layer for layer in range(layers) if not rotates[layer])
+
+
+FAMILY = Family("smollm3", ("SmolLM3ForCausalLM",), ("smollm3",), describe, scorer="SmolLM3ForSequenceClassification")

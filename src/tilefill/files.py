@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "UTF-16-BE"),
     (codecs.BOM_UTF8, "UTF-8"),
 )
+_KEY_OR_BRACE = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[{}]')
 
 
 def decode_text(data: bytes, name: str, *, error: type[TilefillError] = InvalidOption) -> str:
@@ -28,14 +30,24 @@ def decode_text(data: bytes, name: str, *, error: type[TilefillError] = InvalidO
     mark, encoding = next((pair for pair in _BYTE_ORDER_MARKS if data.startswith(pair[0])), (b"", "UTF-8"))
     body = data[len(mark) :]
     try:
-        return body.decode(encoding)
+        text, fault = body.decode(encoding), None
     except UnicodeDecodeError as cause:
-        line = body[: cause.start].decode(encoding).count("\n") + 1
-        raise error(f"{name}, line {line}: not valid {encoding} ({cause.reason}); save it as UTF-8 text") from None
+        text = body[: cause.start].decode(encoding)
+        fault = f"not valid {encoding} (byte 0x{body[cause.start]:02X}: {cause.reason})"
+    if "\0" in text:
+        text = text[: text.index("\0")]
+        fault = "holds NUL bytes, so it is UTF-16 without a byte order mark, or not text"
+    if fault:
+        raise error(f"{name}, line {_line_after(text)}: {fault}; save it as UTF-8 text")
+    return text
 
 
-def read_text(path: Path, *, limit: int | None = None, error: type[TilefillError] = InvalidOption) -> str:
-    """Read a file or pipe of at most `limit` bytes, leaving its line endings as they are."""
+def _line_after(text: str) -> int:
+    return len(re.findall(r"\r\n?|\n", text)) + 1
+
+
+def read_bytes(path: Path, *, limit: int | None = None, error: type[TilefillError] = InvalidOption) -> bytes:
+    """Read a file or pipe of at most `limit` bytes."""
     try:
         with path.open("rb") as file:
             # A pipe has no size to ask for, so read one byte too many.
@@ -45,14 +57,32 @@ def read_text(path: Path, *, limit: int | None = None, error: type[TilefillError
     if limit is not None and len(data) > limit:
         size = f"{limit >> 20} MiB" if limit and limit % 2**20 == 0 else f"{limit} bytes"
         raise error(f"{path} is over the limit of {size}; use a smaller file")
-    return decode_text(data, str(path), error=error)
+    return data
+
+
+def read_text(path: Path, *, limit: int | None = None, error: type[TilefillError] = InvalidOption) -> str:
+    """Line endings are left as they are."""
+    return decode_text(read_bytes(path, limit=limit, error=error), str(path), error=error)
 
 
 def parse_json(text: str, name: str, *, error: type[TilefillError] = CorruptFile) -> Any:
     remedy = "correct it or get a fresh copy"
     too_deep = f"{name}: JSON is nested over {MAX_JSON_DEPTH} deep; {remedy}"
+    closed = 0
+
+    def unambiguous(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        nonlocal closed
+        fields = dict(pairs)
+        if len(fields) < len(pairs):
+            for key, value in pairs:
+                if value is not fields[key] and value != fields[key]:
+                    line = _line_of_key(text, closed, key)
+                    raise error(f"{name}, line {line}: the key {key!r:.60} is given again with another value; keep one")
+        closed += 1
+        return fields
+
     try:
-        value = json.loads(text)
+        value = json.loads(text, object_pairs_hook=unambiguous)
     except json.JSONDecodeError as cause:
         raise error(f"{name}, line {cause.lineno}: not valid JSON ({cause.msg}); {remedy}") from None
     except RecursionError:
@@ -62,6 +92,22 @@ def parse_json(text: str, name: str, *, error: type[TilefillError] = CorruptFile
     if _is_nested_too_deep(value):
         raise error(too_deep)
     return value
+
+
+def _line_of_key(text: str, objects_before: int, key: str) -> int:
+    """Where `key` last appears in the object that closes after so many others. The parser gives no positions."""
+    positions: list[int] = []  # of the key, in each open object
+    for match in _KEY_OR_BRACE.finditer(text):
+        if match[0] == "{":
+            positions.append(0)
+        elif match[0] == "}":
+            if not objects_before:
+                break
+            objects_before -= 1
+            positions.pop()
+        elif match[2] and json.loads(match[1]) == key:
+            positions[-1] = match.start()
+    return _line_after(text[: positions[-1]])
 
 
 def _is_nested_too_deep(value: object) -> bool:

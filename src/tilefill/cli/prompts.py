@@ -1,5 +1,6 @@
 """Prompts from files and pipes."""
 
+import re
 import select
 import sys
 from contextlib import suppress
@@ -30,9 +31,9 @@ def stdin_has_unread_input() -> bool:
 
 
 def _as_typed(text: str, name: str) -> str:
-    """Line endings are the editor's choice, not the writer's, yet they change the tokens and so the answer."""
-    if "\0" in text:
-        raise InvalidOption(f"{name} holds NUL bytes, so it is not plain text; save it as UTF-8 text")
-    if not text.strip():
+    """Line endings and blank lines at either end are the editor's doing, yet they would change the answer."""
+    lines = re.split(r"\r\n?|\n", text)
+    written = [number for number, line in enumerate(lines) if line.strip()]
+    if not written:
         raise InvalidOption(f"{name} is empty; put some text in it")
-    return text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
+    return "\n".join(lines[written[0] : written[-1] + 1])

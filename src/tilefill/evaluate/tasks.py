@@ -55,7 +55,8 @@ def read_exam(name: str, template: str = PLACEHOLDER, shots: int = 0, limit: int
     bundled = name == DEMO_NAME and not os.path.exists(name)  # noqa: PTH110
     text = read_text(DEMO_FOLDER / "tasks.jsonl" if bundled else Path(name))
     # Not splitlines(): it also breaks at characters that a JSON string may hold.
-    lines = enumerate(re.split(r"\r\n|\r|\n", text), 1)
+    # Files joined end to end keep their byte order marks.
+    lines = enumerate(re.split(r"(?:\r\n?|\n)\ufeff?", text), 1)
     tasks = [_task(line.strip(), name, number) for number, line in lines if line.strip()]
     if not tasks:
         raise InvalidOption(f"{name} holds no tasks; {_FORM}")

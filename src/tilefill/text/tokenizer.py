@@ -9,10 +9,14 @@ import tokenizers
 
 from tilefill.errors import CorruptFile, InvalidOption, UnsupportedModel
 from tilefill.files import parse_json
-from tilefill.text.folder import TokenizerSource, assemble_source, byte_level_definition, read_source
+from tilefill.text.definitions import byte_level_definition
+from tilefill.text.folder import read_source
+from tilefill.text.gguf import gguf_source
 from tilefill.text.markers import Markers
 from tilefill.text.messages import checked_messages
+from tilefill.text.source import TokenizerSource, assemble_source
 from tilefill.text.spelling import Spelling, byte_alphabet
+from tilefill.text.splitting import GPT2
 
 if TYPE_CHECKING:
     from tilefill.text.template import ChatTemplate
@@ -59,7 +63,7 @@ class Tokenizer:
         self.bos_token: int | None = self._named_id("bos_token")
         self._frame = self._find_frame()
         self.adds_bos: bool = self._frame[0][:1] == [self.bos_token]
-        ends = [self._named_id("eos_token"), *(added.get(text) for text in _END_OF_TURN)]
+        ends = [*map(self._named_id, ("eos_token", "eot_token", "eom_token")), *map(added.get, _END_OF_TURN)]
         self.end_tokens: tuple[int, ...] = tuple(dict.fromkeys(token for token in ends if token is not None))
 
     @classmethod
@@ -68,9 +72,14 @@ class Tokenizer:
         return cls(read_source(folders))
 
     @classmethod
+    def from_gguf(cls, metadata: Mapping[str, Any], name: str) -> Self:
+        """`name` is the file's, for refusals."""
+        return cls(gguf_source(metadata, name))
+
+    @classmethod
     def of_bytes(cls) -> Self:
         """One token for each byte, for models with random weights."""
-        definition = byte_level_definition(byte_alphabet(), [], nfc=False)
+        definition = json.dumps(byte_level_definition(byte_alphabet(), [], GPT2))
         return cls(assemble_source("the byte tokenizer", definition, {"chat_template": _PLAIN_TEMPLATE}))
 
     def files(self) -> dict[str, str]:

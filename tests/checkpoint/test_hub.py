@@ -18,6 +18,7 @@ import pytest
 from safetensors.numpy import save
 
 from tilefill.checkpoint import hub
+from tilefill.checkpoint.hub_cache import cache_folder
 from tilefill.checkpoint.source import DEMO_FOLDER, open_checkpoint
 from tilefill.errors import ModelNotFound, UnsupportedModel
 
@@ -143,8 +144,8 @@ def test_the_library_finds_what_was_downloaded():
     from huggingface_hub import scan_cache_dir, try_to_load_from_cache
 
     (folder,) = open_checkpoint("org/model").folders
-    assert try_to_load_from_cache("org/model", "config.json", hub.cache_folder()) == str(folder / "config.json")
-    assert scan_cache_dir(hub.cache_folder()).warnings == []
+    assert try_to_load_from_cache("org/model", "config.json", cache_folder()) == str(folder / "config.json")
+    assert scan_cache_dir(cache_folder()).warnings == []
 
 
 def test_a_partial_snapshot_is_completed(server):
@@ -198,7 +199,7 @@ def test_refusals_name_their_cause(name, error, cause):
 @pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])
 def test_no_network_fails_in_seconds(monkeypatch, listening):
     open_checkpoint("org/model", weights=False)
-    monkeypatch.setattr(hub, "TIMEOUT_S", 0.2)
+    monkeypatch.setattr("tilefill.checkpoint.hub_client.TIMEOUT_S", 0.2)
     with socket.socket() as dead_end:
         dead_end.bind(("127.0.0.1", 0))
         if listening:
@@ -237,4 +238,4 @@ def test_the_cache_is_where_the_library_keeps_it(monkeypatch, tmp_path, variable
         monkeypatch.delenv(other, raising=False)
     monkeypatch.setenv(variable, str(tmp_path))
     constants = runpy.run_path(sys.modules["huggingface_hub.constants"].__file__)
-    assert hub.cache_folder() == Path(constants["HF_HUB_CACHE"])
+    assert cache_folder() == Path(constants["HF_HUB_CACHE"])

@@ -2,46 +2,137 @@
 
 import contextlib
 import hashlib
+import json
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from tilefill.checkpoint.packed import Packed, new_folder, open_packed
+from tilefill.checkpoint.location import existing_path
+from tilefill.checkpoint.packed import Packed, new_folder, open_packed, read_manifest
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
-from tilefill.files import cache_root
+from tilefill.files import cache_root, read_json, write_atomically
 from tilefill.progress import notice
 
+_RECORD = "source.json"
+_SCRATCH = ".partial"
+_KEY_LENGTH = 16
+_KEY_PATTERN = "[0-9a-f]" * _KEY_LENGTH
 
-def cached_pack(label: str, identity: str, origin: str, write: Callable[[Path], None]) -> Packed:
-    """Open the cached folder for `identity`, writing it first if it is absent, damaged, or of another `origin`."""
-    readable = re.sub(r"[^A-Za-z0-9._-]+", "-", label)[-60:].strip("-.")
-    folder = cache_root() / "packed" / f"{readable}-{hashlib.sha256(ascii(identity).encode()).hexdigest()[:16]}"
-    with contextlib.suppress(CorruptFile, UnsupportedModel):
-        if (packed := open_packed(folder)).origin == origin:
-            return packed
 
-    with _locked(folder):
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    name: str
+    quant: str
+    sources: tuple[Path, ...] | None
+    """The folders or files that it was made from, the base model's first. Version 0.1 kept no record of them."""
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*"))
+
+    def is_labelled(self, label: str) -> bool:
+        return self.folder.name[: -_KEY_LENGTH - 1] == _readable(f"{label}-{self.quant}")
+
+    def remove(self) -> None:
+        with _locked(self.folder.name[-_KEY_LENGTH:]), contextlib.suppress(FileNotFoundError):
+            shutil.rmtree(self.folder)
+
+
+def cached_pack(
+    label: str,
+    identity: str,
+    origin: str,
+    write: Callable[[Path], None],
+    *,
+    name: str | None = None,
+    sources: Sequence[Path] = (),
+) -> Packed:
+    """Open the cached folder for `identity`, writing it first if it is absent, damaged, or of another `origin`.
+
+    `label`, as MODEL-QUANT, only makes a new folder's name readable. `name` and `sources` are kept for `entries`.
+    """
+    key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:_KEY_LENGTH]
+    folder, packed = _open_or_write(label, key, origin, write)
+    if name is not None and not (folder / _RECORD).exists():
+        # A relative path would mean something else in another folder.
+        shown = str(path.absolute()) if (path := existing_path(name)) else name
+        record = {"name": shown, "sources": [str(source.absolute()) for source in sources]}
+        with contextlib.suppress(TilefillError):  # a read-only cache still serves
+            write_atomically(folder / _RECORD, json.dumps(record))
+    return packed
+
+
+def entries() -> list[Entry]:
+    return [_entry(folder) for folder in _folders(f"*-{_KEY_PATTERN}")]
+
+
+def clear_abandoned() -> int:
+    """Remove what killed processes left half packed, and return its size."""
+    size = 0
+    for scratch in _folders(f"*-{_KEY_PATTERN}{_SCRATCH}"):
+        with contextlib.suppress(OSError), _lock(scratch.stem[-_KEY_LENGTH:]).acquire(blocking=False):
+            held = sum(path.stat().st_size for path in scratch.iterdir())
+            shutil.rmtree(scratch)
+            size += held
+    return size
+
+
+def _open_or_write(label: str, key: str, origin: str, write: Callable[[Path], None]) -> tuple[Path, Packed]:
+    for folder in _folders(f"*-{key}"):
+        with contextlib.suppress(CorruptFile, UnsupportedModel):
+            if (packed := open_packed(folder)).origin == origin:
+                return folder, packed
+
+    with _locked(key):
         # Another process may have written it while this one waited.
-        try:
-            if folder.exists() and (packed := open_packed(folder)).origin == origin:
-                return packed
-        except (CorruptFile, UnsupportedModel):
-            notice(f"The packed copy of {label} is damaged; packing it again.")
-        scratch = folder.with_name(f"{folder.name}.partial")
-        for stale in (folder, scratch):
+        for folder in _folders(f"*-{key}"):
+            try:
+                if (packed := open_packed(folder)).origin == origin:
+                    return folder, packed
+            except (CorruptFile, UnsupportedModel):
+                notice(f"The packed copy of {label} is damaged; packing it again.")
+        for stale in _folders(f"*-{key}") + _folders(f"*-{key}{_SCRATCH}"):
             shutil.rmtree(stale, ignore_errors=True)
-        with new_folder(folder, scratch):
+        folder = cache_root() / "packed" / f"{_readable(label)}-{key}"
+        with new_folder(folder, folder.with_name(folder.name + _SCRATCH)) as scratch:
             write(scratch)
-        return open_packed(folder)
+        return folder, open_packed(folder)
 
 
-def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
-    lock = FileLock(cache_root() / "locks" / folder.name)
+def _folders(pattern: str) -> list[Path]:
+    with contextlib.suppress(OSError):
+        return sorted((cache_root() / "packed").glob(pattern))
+    return []
+
+
+def _readable(label: str) -> str:
+    return re.sub(r"[^A-Za-z0-9._-]+", "-", label)[-60:].strip("-.")
+
+
+def _entry(folder: Path) -> Entry:
+    """A damaged entry takes as much space as a sound one, so its folder's name stands in for what cannot be read."""
+    name, _, quant = folder.name[: -_KEY_LENGTH - 1].rpartition("-")
+    with contextlib.suppress(TilefillError):
+        quant = read_manifest(folder).quant
+    with contextlib.suppress(TilefillError, KeyError, TypeError):
+        record = read_json(folder / _RECORD)
+        return Entry(folder, str(record["name"]), quant, tuple(map(Path, record["sources"])))
+    return Entry(folder, name or folder.name, quant, None)
+
+
+def _lock(key: str) -> FileLock:
+    path = cache_root() / "locks" / key
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path)
+
+
+def _locked(key: str) -> contextlib.AbstractContextManager[object]:
     try:
-        Path(lock.lock_file).parent.mkdir(parents=True, exist_ok=True)
+        lock = _lock(key)
         try:
             return lock.acquire(blocking=False)
         except Timeout:

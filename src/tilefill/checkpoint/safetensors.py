@@ -29,9 +29,7 @@ from tilefill.checkpoint.stored import (
 from tilefill.errors import CorruptFile, UnsupportedModel
 from tilefill.files import parse_json
 
-__all__ = ["GGUF_REMEDY", "PICKLE_REMEDY", "Tensor", "read_tensors", "refuse_other_formats", "unreadable"]
-
-GGUF_REMEDY = "which is not supported yet; use the model's safetensors version"
+__all__ = ["PICKLE_REMEDY", "Tensor", "read_tensors", "refuse_other_formats", "unreadable"]
 
 _LENGTH_BYTES = 8
 _STORAGE: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}

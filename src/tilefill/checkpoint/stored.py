@@ -1,5 +1,7 @@
 """What the readers of weight files share: reading bytes, and saying what is wrong with a file."""
 
+import hashlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -74,3 +76,15 @@ def refuse_lookalikes(path: Path) -> None:
         raise CorruptFile(f"{path} is a Git LFS pointer, not the weights; run `git lfs pull` in its repository")
     if start.lstrip(b"\xef\xbb\xbf \t\r\n").lower().startswith((b"<!doctype", b"<html", b"<?xml")):
         raise CorruptFile(f"{path} is a web page, not the weights; download from the /resolve/ link, not /blob/")
+
+
+def fingerprint_of(paths: Iterable[Path]) -> str:
+    """Changes whenever one of these files might have, without reading them."""
+    digest = hashlib.sha256()
+    for path in paths:
+        try:
+            status = path.stat()
+        except OSError as error:
+            raise unreadable(path, error) from error
+        digest.update(ascii((str(path.resolve()), status.st_size, status.st_mtime_ns)).encode())
+    return digest.hexdigest()[:32]

@@ -25,11 +25,11 @@ class Tensor(NamedTuple):
     shape: tuple[int, ...]
 
 
-def _to_tiles(matrix: NDArray[Any], per_tile: int) -> NDArray[Any]:
+def _tile_view(matrix: NDArray[Any], per_tile: int) -> NDArray[Any]:
     """[outputs, tiles * per_tile] to [strips, tiles, per_tile, 32 outputs]"""
     if padding := -len(matrix) % TILE:
         matrix = np.pad(matrix, ((0, padding), (0, 0)))
-    return np.ascontiguousarray(matrix.reshape(len(matrix) // TILE, TILE, -1, per_tile).transpose(0, 2, 3, 1))
+    return matrix.reshape(len(matrix) // TILE, TILE, -1, per_tile).transpose(0, 2, 3, 1)
 
 
 def _from_tiles(tiles: NDArray[Any], outputs: int) -> NDArray[Any]:
@@ -46,27 +46,35 @@ def _each_byte(width: int) -> np.uint32:
 
 
 def pack_quantized(quantized: Quantized, format: Format) -> Bytes:
-    quads = _to_tiles(np.ascontiguousarray(quantized.codes).view("<u4"), _QUADS)
-    strips, tiles = quads.shape[:2]
-    parts: list[NDArray[Any]] = []
+    words = np.ascontiguousarray(quantized.codes).view("<u4")
+    # With the quad as the outermost axis, the arithmetic runs over whole contiguous arrays.
+    quads = np.ascontiguousarray(_tile_view(words, _QUADS).transpose(2, 0, 1, 3))
+    tiles = np.empty((*quads.shape[1:3], format.tile_bytes), np.uint8)
+    planes = tiles[..., : format.code_bytes].view("<u4").reshape(*tiles.shape[:2], format.bits, TILE)
     for low, width in _fields(format.bits):
-        planes = np.zeros((strips, tiles, width, TILE), "<u4")
-        for quad in range(_QUADS):
-            planes[:, :, quad * width // 8] |= (quads[:, :, quad] >> low & _each_byte(width)) << quad * width % 8
-        parts.append(planes)
-    parts += [_to_tiles(part.astype("<f2"), TILE // format.group) for part in quantized[1 : 2 + format.has_minimum]]
-    return np.concatenate([part.reshape(strips, tiles, -1).view(np.uint8) for part in parts], axis=2).reshape(-1)
+        for plane, members in enumerate(np.split(quads, width), low):
+            fields = members if width == format.bits else members >> low & _each_byte(width)
+            merged = fields[0]
+            for index in range(1, len(fields)):
+                merged = merged | fields[index] << index * width
+            planes[:, :, plane] = merged
+    halves = tiles[..., format.code_bytes :].view("<f2").reshape(*tiles.shape[:2], -1, TILE)
+    halves[:, :, : TILE // format.group] = _tile_view(quantized.scales, TILE // format.group)
+    if format.has_minimum:
+        halves[:, :, 1:] = _tile_view(quantized.minimums, 1)
+    return tiles.reshape(-1)
 
 
-def pack(weights: Floats, format: Format, importance: Floats | None = None) -> Bytes:
+def pack(weights: NDArray[np.floating[Any]], format: Format, importance: Floats | None = None) -> Bytes:
     """The bytes of a matrix or vector. Bands of 32 outputs can be packed apart and joined."""
     if weights.ndim == 1:
         return weights.astype("<f4").view(np.uint8)
     if format.is_integer:
-        return pack_quantized(quantize(weights, format, importance), format)
-    if format.bits == 16:
+        return pack_quantized(quantize(weights.astype(np.float32, copy=False), format, importance), format)
+    if format.bits == 16 and weights.itemsize > 2:
         weights = np.clip(weights, -_LARGEST_HALF, _LARGEST_HALF)
-    return _to_tiles(weights.astype(f"<f{format.bits // 8}"), TILE).reshape(-1).view(np.uint8)
+    elements = weights.astype(f"<f{format.bits // 8}", copy=False)
+    return _tile_view(elements, TILE).copy().reshape(-1).view(np.uint8)
 
 
 def unpack(tensor: Tensor) -> Floats:

@@ -38,13 +38,14 @@ def _fields(packed: Blocks, bits: int, run: int) -> Bytes:
     source = _bytes(packed)
     runs = np.empty((source.size // run, 8 // bits), f"V{run}")
     for index in range(8 // bits):
-        runs[:, index] = (source >> index * bits & (1 << bits) - 1).view(runs.dtype)
+        field = source >> index * bits if index else source
+        runs[:, index] = (field & (1 << bits) - 1 if index + 1 < 8 // bits else field).view(runs.dtype)
     return runs.view(np.uint8).reshape(-1)
 
 
 def _scaled(factors: NDArray[np.float16], steps: NDArray[Any]) -> Floats:
     """A large block's one factor, times a small integer for each of its groups."""
-    return factors.astype(np.float32)[:, None] * steps.reshape(len(factors), -1)
+    return np.multiply(factors.astype(np.float32)[:, None], steps.reshape(len(factors), -1), dtype=np.float32)
 
 
 def _centred(codes: Bytes, scales: NDArray[Any]) -> Quantized:

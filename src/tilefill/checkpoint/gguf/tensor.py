@@ -15,6 +15,8 @@ from tilefill.tiles.formats import TILE, Format
 from tilefill.tiles.layout import Bytes, pack, pack_quantized
 from tilefill.tiles.quantize import Floats, Quantized, dequantize
 
+_CACHED_WEIGHTS = 1 << 19
+"""Converted at once. More would spill each pass of NumPy out of the cache, and into pages that must be faulted in."""
 _LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
@@ -73,11 +75,15 @@ class GgufTensor:
             return pack(self.read(rows), self.tile_format)
         if wanted.start % TILE or not wanted:
             raise ValueError(f"rows must start a strip of {TILE}, unlike {rows}")
+        step = max(1, _CACHED_WEIGHTS // self.shape[1] // TILE) * TILE
+        return np.concatenate([self._tiles(wanted[start : start + step]) for start in range(0, len(wanted), step)])
+
+    def _tiles(self, wanted: range) -> Bytes:
         weights = self._decode(self._rows(wanted))
         if isinstance(weights, Quantized):
             self._require_halves(weights.scales, weights.minimums)
             return pack_quantized(weights, self.tile_format)
-        if self.tile_format.bits <= 16:
+        if self.tile_format.bits <= 16 and weights.itemsize > 2:
             self._require_halves(weights)
         return pack(weights, self.tile_format)
 
@@ -105,13 +111,12 @@ class GgufTensor:
         read_into(blocks, self.path, self.offset + rows.start * blocks[0].nbytes, self.name)
         return blocks
 
-    def _decode(self, blocks: NDArray[Any]) -> Quantized | Floats:
+    def _decode(self, blocks: NDArray[Any]) -> Quantized | NDArray[np.floating[Any]]:
         with np.errstate(over="ignore", invalid="ignore"):
             decoded = self.block_type.decode(blocks.reshape(-1))
         if not isinstance(decoded, Quantized):
-            weights = decoded.astype(np.float32, copy=False).reshape(len(blocks), -1)
-            require_finite(weights, self.path, self.name)
-            return weights
+            require_finite(decoded, self.path, self.name)
+            return decoded.reshape(len(blocks), -1)
         require_finite(decoded.scales, self.path, self.name)
         require_finite(decoded.minimums, self.path, self.name)
         codes, scales, minimums = decoded
@@ -120,9 +125,11 @@ class GgufTensor:
 
     def _floats(self, blocks: NDArray[Any]) -> Floats:
         weights = self._decode(blocks)
-        return dequantize(weights, self.tile_format) if isinstance(weights, Quantized) else weights
+        if isinstance(weights, Quantized):
+            return dequantize(weights, self.tile_format)
+        return weights.astype(np.float32, copy=False)
 
-    def _require_halves(self, *parts: Floats) -> None:
+    def _require_halves(self, *parts: NDArray[Any]) -> None:
         if any(max(part.max(), -part.min()) > _LARGEST_HALF for part in parts):
             raise UnsupportedModel(
                 f"{self.path} has values in {self.name} that overflow float16, so it is probably damaged; "

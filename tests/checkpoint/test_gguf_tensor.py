@@ -1,0 +1,140 @@
+"""Every type's blocks, as floats and as tiles, against the gguf library's dequantization."""
+
+from dataclasses import replace
+
+import gguf
+import numpy as np
+import pytest
+from fuzz.gguf_files import random_blocks, write_gguf
+from gguf import GGMLQuantizationType as Type
+from support import relative_error
+
+from tilefill.checkpoint.gguf.container import read_gguf
+from tilefill.errors import CorruptFile, UnsupportedModel
+from tilefill.tiles.layout import Tensor, unpack
+
+EXACT = {"F32": "f32", "F16": "f16", "BF16": "f16", "Q4_0": "q4", "Q5_0": "q5", "Q8_0": "q8", "IQ4_NL": "q4t"}
+SAME_CODES = {"Q4_1": "q4m", "Q4_K": "q4m", "Q5_1": "q5m", "Q5_K": "q5m", "Q6_K": "q6h", "Q3_K": "q4h", "IQ4_XS": "q4t"}
+REROUNDED = {"Q2_K": "q5m", "IQ1_M": "q5", "IQ2_XXS": "q5", "IQ3_S": "q5", "TQ2_0": "q5"}
+FORMATS = EXACT | SAME_CODES | REROUNDED
+
+
+def stored(tmp_path, tensor):
+    return read_gguf(write_gguf(tmp_path / "model.gguf", {}, {"first": np.ones(3, np.float32), "w": tensor})).tensors[
+        "w"
+    ]
+
+
+def from_tiles(tensor, rows):
+    shape = (len(range(tensor.shape[0])[rows]), *tensor.shape[1:])
+    tiles = tensor.tiles(rows)
+    assert len(tiles) == tensor.tile_format.packed_bytes(shape)
+    return unpack(Tensor(tiles, tensor.tile_format, shape))
+
+
+def assert_close_in_each_group(actual, expected, tolerance):
+    """Random blocks differ hugely in size, so each is held to its own."""
+    errors, sizes = (np.abs(values).reshape(-1, 32).max(axis=1) for values in (actual - expected, expected))
+    assert (errors <= tolerance * sizes + 1e-5).all()
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_floats_and_tiles_equal_the_librarys_weights(tmp_path, name):
+    blocks = random_blocks(Type[name], (77, 512))
+    tensor, expected = stored(tmp_path, blocks), gguf.dequantize(*blocks)
+    assert (tensor.type, tensor.shape, tensor.tile_format.name) == (name, (77, 512), FORMATS[name])
+    assert (tensor.is_quantized, tensor.is_rerounded) == (name not in ("F32", "F16", "BF16"), name in REROUNDED)
+    for rows in (slice(None), slice(32, 64), slice(64, 77)):
+        floats, tiles = tensor.read(rows), from_tiles(tensor, rows)
+        assert floats.dtype == np.float32 and floats.flags.writeable
+        if name in SAME_CODES:
+            assert_close_in_each_group(floats, expected[rows], 1e-6)
+            assert_close_in_each_group(tiles, expected[rows], 1.5e-3)  # The rounding of a scale and a minimum.
+        elif name in EXACT:
+            np.testing.assert_array_equal(floats, expected[rows])
+            np.testing.assert_array_equal(tiles, expected[rows])
+        else:
+            np.testing.assert_array_equal(floats, expected[rows])
+            assert relative_error(tiles, expected[rows]) < 0.05
+
+
+def test_q8_0_keeps_every_code(tmp_path):
+    codes = np.arange(-128, 128).astype(np.int8).reshape(8, 32)
+    blocks = np.hstack([np.full((8, 1), 0.5, np.float16).view(np.uint8), codes.view(np.uint8)])
+    np.testing.assert_array_equal(from_tiles(stored(tmp_path, (blocks, Type.Q8_0)), slice(None)), codes / 2)
+
+
+def test_a_large_band_is_the_same_as_its_strips(tmp_path):
+    weights = np.random.default_rng(0).normal(size=(300, 4096)).astype(np.float16)
+    np.testing.assert_array_equal(from_tiles(stored(tmp_path, weights), slice(32, 300)), weights[32:])
+
+
+def test_stacked_experts_are_one_matrix(tmp_path):
+    blocks = random_blocks(Type.Q4_0, (3, 40, 64))
+    tensor = stored(tmp_path, blocks)
+    assert tensor.shape == (120, 64)
+    np.testing.assert_array_equal(tensor.read(slice(35, 90)), gguf.dequantize(*blocks).reshape(120, 64)[35:90])
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.BF16, Type.Q8_0])
+def test_vectors_are_sliced_by_element(tmp_path, kind):
+    blocks = random_blocks(kind, (64,))
+    tensor, expected = stored(tmp_path, blocks), gguf.dequantize(*blocks)
+    np.testing.assert_array_equal(tensor.read(slice(5, 41)), expected[5:41], strict=True)
+    np.testing.assert_array_equal(from_tiles(tensor, slice(None)), expected)
+    assert tensor.read(slice(9, 9)).shape == (0,)
+
+
+@pytest.mark.parametrize("kind", [Type.F16, Type.Q5_0, Type.Q6_K])
+@pytest.mark.parametrize("head", [32, 96, 128])
+def test_interleaved_heads_come_apart_from_any_row(tmp_path, kind, head):
+    data, _ = random_blocks(kind, (3 * head, 256))
+    apart = stored(tmp_path, (data, kind))
+    (tmp_path / "other").mkdir()
+    converted = data.reshape(3, 2, head // 2, -1).swapaxes(1, 2).reshape(data.shape)
+    tensor = replace(stored(tmp_path / "other", (converted, kind)), interleaved=head)
+    for rows in (slice(None), slice(32, 64), slice(64, 2 * head + 7)):
+        np.testing.assert_array_equal(tensor.tiles(rows), apart.tiles(rows))
+    np.testing.assert_array_equal(tensor.read(slice(7, head + 1)), apart.read(slice(7, head + 1)))
+
+
+def with_half(kind, at, value):
+    data = np.full((1, gguf.GGML_QUANT_SIZES[kind][1]), 0x3F, np.uint8)
+    data[0, at : at + 2] = np.array([value], np.float16).view(np.uint8)
+    return data, kind
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+@pytest.mark.parametrize(
+    ("kind", "at"), [(Type.Q4_0, 0), (Type.Q5_1, 2), (Type.Q4_K, 2), (Type.Q6_K, 208), (Type.Q2_K, 80), (Type.F16, 0)]
+)
+def test_non_finite_scales_and_weights_name_the_tensor(tmp_path, kind, at, bad):
+    data, _ = with_half(kind, at, bad)
+    tensor = stored(tmp_path, (np.tile(data, 32), kind))
+    for use in (tensor.read, tensor.tiles):
+        with pytest.raises(CorruptFile, match="NaN or infinity in w"):
+            use(slice(None))
+
+
+@pytest.mark.parametrize(
+    "blocks",
+    [
+        with_half(Type.Q6_K, 208, 2000),
+        with_half(Type.Q4_1, 0, 9000),
+        with_half(Type.Q2_K, 80, 60000),
+        (gguf.quantize(np.full((1, 32), -1e5, np.float32), Type.BF16), Type.BF16),
+    ],
+    ids=lambda blocks: blocks[1].name,
+)
+def test_what_overflows_float16_is_refused_in_tiles_only(tmp_path, blocks):
+    tensor = stored(tmp_path, blocks)
+    np.testing.assert_allclose(tensor.read(), gguf.dequantize(*blocks), rtol=1e-6)
+    with pytest.raises(UnsupportedModel, match="in w that overflow float16"):
+        tensor.tiles(slice(None))
+
+
+def test_a_file_cut_after_opening_is_not_read_as_garbage(tmp_path):
+    tensor = stored(tmp_path, np.ones((32, 32), np.float32))
+    tensor.path.write_bytes(tensor.path.read_bytes()[:-1])
+    with pytest.raises(CorruptFile, match="shrank while w"):
+        tensor.read()

@@ -2,14 +2,26 @@ PYTHON ?= python3
 BIN := .venv/bin
 CORE := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/python --editable
+COMMA := ,
 
-.PHONY: demo test lint format
+# setarch turns off address randomisation, which older sanitizers cannot cope with on newer kernels.
+define sanitized
+	cmake -S . -B build/$(subst $(COMMA),-,$(1)) -DTILEFILL_NATIVE_TESTS=ON -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$(1) -fno-sanitize-recover=all"
+	cmake --build build/$(subst $(COMMA),-,$(1)) --parallel $$(nproc) --target $(2)
+	for test in $(2); do setarch -R build/$(subst $(COMMA),-,$(1))/tests/native/$$test || exit; done
+endef
+
+.PHONY: demo test sanitize lint format
 
 demo: .venv/installed
 	$(BIN)/tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3"
 
 test: .venv/installed-dev
 	$(BIN)/pytest
+
+sanitize:
+	$(call sanitized,address$(COMMA)undefined,kernels_test executor_test)
+	$(call sanitized,thread,executor_test)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

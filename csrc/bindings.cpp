@@ -22,6 +22,8 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 using Vector = Array<const float, 1>;
 using NormArgument = Fields<Vector, float>;
 using Ints = List<int>;
+using RopeArgument = Fields<List<float>, float, float, int>;
+using RoutingArgument = Fields<int, int, int, bool, bool, float, Vector>;
 using QueryArgument = Fields<int, float, uint64_t, bool, Ints, int, int, bool>;
 
 std::vector<float> copy_of(const Vector& vector) {
@@ -106,18 +108,27 @@ void bind_executor(nb::module_& module) {
            [](Executor& self, int input, const NormArgument& norm, const Matrix& gate, const Matrix& up, int output) {
              self.append([&](Workspace& space) { return make_gated(space, input, norm_of(norm), gate, up, output); });
            })
+      .def("add_mixture",
+           [](Executor& self, int buffer, const NormArgument& norm, const Matrix& router, const RoutingArgument& fields,
+              const Matrix& gate, const Matrix& up, const Matrix& down) {
+             const auto& [chosen, groups, chosen_groups, sigmoid, normalized, scale, bias] = fields.plain();
+             const Routing routing{chosen, groups, chosen_groups, sigmoid, normalized, scale, copy_of(bias)};
+             self.append([&](Workspace& space) {
+               return make_mixture(space, buffer, norm_of(norm), router, routing, gate, up, down);
+             });
+           })
       .def(
           "add_attention",
-          [](Executor& self, int input, int layer, int heads, const List<float>& frequencies,
+          [](Executor& self, int input, int layer, int heads, const RopeArgument& rope,
              const std::optional<NormArgument>& query_norm, const std::optional<NormArgument>& key_norm, int window,
              int output) {
             self.append([&](Workspace& space) {
-              return make_attention(space, input, layer, heads, frequencies, norm_of(query_norm), norm_of(key_norm),
-                                    window, output);
+              const auto& [frequencies, scale, growth, period] = rope.plain();
+              return make_attention(space, input, layer, heads, {frequencies, scale, growth, period},
+                                    norm_of(query_norm), norm_of(key_norm), window, output);
             });
           },
-          "input"_a, "layer"_a, "heads"_a, "frequencies"_a, "query_norm"_a.none(), "key_norm"_a.none(), "window"_a,
-          "output"_a)
+          "input"_a, "layer"_a, "heads"_a, "rope"_a, "query_norm"_a.none(), "key_norm"_a.none(), "window"_a, "output"_a)
       .def("add_keep_queried",
            [](Executor& self, const Ints& buffers) {
              self.append([&](Workspace& space) { return make_keep_queried(space, buffers); });

@@ -26,7 +26,8 @@ int code_at(const uint8_t* tile, int bits, int input, int column) {
 }  // namespace
 
 Format format_named(const std::string& name) {
-  constexpr const char* names[] = {"q4", "q5", "q6", "q8", "q4m", "q5m", "q6m", "q8m", "f16", "f32"};
+  constexpr const char* names[] = {"q4",  "q5",  "q6",  "q8",  "q4m", "q5m", "q6m",
+                                   "q8m", "q4h", "q6h", "q4t", "f16", "f32"};
   for (size_t index = 0; index < std::size(names); ++index) {
     if (name == names[index]) return Format(index);
   }
@@ -49,10 +50,11 @@ void Matrix::read_output(int output, float* out) const {
     } else if (format_ == Format::kF16) {
       for (int input = 0; input < kTile; ++input) out[input] = half_at(tile, input * kTile + column);
     } else {
-      const float scale = half_at(tile + code_bytes(format_), column);
       const float minimum = has_minimum(format_) ? half_at(tile + code_bytes(format_), kTile + column) : 0.0f;
       for (int input = 0; input < kTile; ++input) {
-        out[input] = scale * float(code_at(tile, bits, input, column) - (1 << (bits - 1))) + minimum;
+        const float scale = half_at(tile + code_bytes(format_), input * groups_of(format_) / kTile * kTile + column);
+        const int code = code_at(tile, bits, input, column);
+        out[input] = scale * float(format_ == Format::kQ4Table ? kCodeTable[code] : code - (1 << (bits - 1))) + minimum;
       }
     }
   }

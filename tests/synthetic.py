@@ -1,6 +1,7 @@
 """Small models with random weights, and back ends and engines that run them."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from unittest import mock
 
@@ -12,10 +13,11 @@ from tilefill.backends.reference import ReferenceBackend
 from tilefill.engine.engine import Engine
 from tilefill.engine.job import Job
 from tilefill.graph.ops import lower
-from tilefill.graph.spec import ModelSpec
+from tilefill.graph.spec import Experts, ModelSpec
 from tilefill.step import Query, Step
-from tilefill.tiles.formats import FORMATS
-from tilefill.tiles.layout import Tensor, pack
+from tilefill.tiles.formats import CODE_TABLE, FORMATS
+from tilefill.tiles.layout import Tensor, pack, pack_quantized
+from tilefill.tiles.quantize import Quantized
 
 KERNELS = _native.supported_kernels()
 DEVICES = ["reference", *KERNELS]
@@ -38,6 +40,8 @@ SPEC = ModelSpec(
     qkv_bias=True,
     qk_norm=True,
 )
+EXPERTS = Experts(6, 2, 64, shared_width=32, scoring="sigmoid", biased=True, groups=3, chosen_groups=2, normalized=True)
+MIXTURE = replace(SPEC, experts=EXPERTS, rope_frequencies=SPEC.rope_frequencies[:5], unrotated_layers=(0,))
 
 
 def random_weights(spec=SPEC):
@@ -53,9 +57,21 @@ def random_weights(spec=SPEC):
     return weights
 
 
+def _pack(array, format):
+    """The engine never rounds to the formats that only GGUF fills, so plain rounding stands in for them here."""
+    if format.group == 32 and not format.has_table:
+        return pack(array, format)
+    grid = np.array(CODE_TABLE if format.has_table else range(-format.zero, format.zero))
+    groups = array.reshape(len(array), -1, format.group)
+    scales = np.abs(groups).max(-1) / grid[-1]
+    codes = np.abs((groups / scales[..., None])[..., None] - grid).argmin(-1).astype(np.uint8)
+    return pack_quantized(Quantized(codes.reshape(array.shape), scales, 0 * scales), format)
+
+
 def packed(weights, quant):
-    formats = {name: FORMATS[quant if array.ndim == 2 else "f32"] for name, array in weights.items()}
-    return {name: Tensor(pack(array, formats[name]), formats[name], array.shape) for name, array in weights.items()}
+    exact = {name for name, array in weights.items() if array.ndim == 1 or name.endswith("router")}
+    formats = {name: FORMATS["f32" if name in exact else quant] for name in weights}
+    return {name: Tensor(_pack(array, formats[name]), formats[name], array.shape) for name, array in weights.items()}
 
 
 @cache

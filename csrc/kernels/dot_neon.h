@@ -23,12 +23,12 @@ INLINE void arrange(Codes& codes) {
   }
 }
 
-template <int Bits, int Rows>
+template <int Bits, int First, int End, int Rows>
 INLINE void dot(const Codes& codes, const Block* x, Ints (&sums)[Rows][kIntegerVectors]) {
   UNROLL for (int row = 0; row < Rows; row += 2) {
     const int partner = row + 1 < Rows ? row + 1 : row;
     int32x4_t products[kIntegerVectors][2] = {};
-    UNROLL for (int quad = 0; quad < kQuads; quad += 2) {
+    UNROLL for (int quad = First; quad < End; quad += 2) {
       const int64x2_t a = load<int64x2_t>(x[row].codes + quad / 4 * 16);
       const int64x2_t b = load<int64x2_t>(x[partner].codes + quad / 4 * 16);
       const int8x16_t inputs = int8x16_t(quad % 4 ? vzip2q_s64(a, b) : vzip1q_s64(a, b));
@@ -60,13 +60,13 @@ INLINE Ints dot_quad(Ints sums, Words codes, int8x16_t inputs) {
 #endif
 }
 
-template <int Bits, int Rows>
+template <int Bits, int First, int End, int Rows>
 INLINE void dot(const Codes& codes, const Block* x, Ints (&sums)[Rows][kIntegerVectors]) {
-  UNROLL for (int quad = 0; quad < kQuads; quad += 4) {
+  UNROLL for (int quad = First; quad < End; quad += 4) {
     UNROLL for (int row = 0; row < Rows; ++row) {
       const int8x16_t inputs = load<int8x16_t>(x[row].codes + 4 * quad);
       UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
-        Ints sum = dot_quad<0>(quad ? sums[row][v] : Ints{}, codes[quad][v], inputs);
+        Ints sum = dot_quad<0>(quad > First ? sums[row][v] : Ints{}, codes[quad][v], inputs);
         sum = dot_quad<1>(sum, codes[quad + 1][v], inputs);
         sum = dot_quad<2>(sum, codes[quad + 2][v], inputs);
         sums[row][v] = dot_quad<3>(sum, codes[quad + 3][v], inputs);

@@ -31,7 +31,9 @@ void quantize(const float* x, int width, Block* out, int stride) {
       }
     }
     const float peak = max_of(peaks), inverse = peak > 1e-30f ? 127.0f / peak : 0.0f;
+    float half_sum = 0;
     UNROLL for (int v = 0; v < kTileVectors; ++v) {
+      if (v == kTileVectors / 2) half_sum = sum_of(sums);
       const Floats rounded = values[v] * inverse + kRounder;
       store_bytes(out->codes + v * kLanes, Ints(rounded));
       sums += rounded - kRounder;
@@ -40,22 +42,25 @@ void quantize(const float* x, int width, Block* out, int stride) {
     // Codes cannot carry a NaN, so the sum passes it on through the scale.
     out->scale = peak * (1.0f / 127) + 0.0f * sum;
     out->offset = -8.0f * sum * out->scale;
+    out->half_offset = -8.0f * half_sum * out->scale;
   }
 }
 
 // The codes, scales and minimums of kSliceOutputs outputs of one tile.
 template <Format F>
 struct Slice {
-  static constexpr int kBits = bits_of(F), kZero = 1 << (kBits - 1);
+  static constexpr int kBits = bits_of(F), kGroups = groups_of(F);
+  static constexpr int kUnpackedBits = F == Format::kQ4Table ? 8 : kBits, kZero = 1 << (kUnpackedBits - 1);
   Codes codes;
-  Floats scales[kIntegerVectors], minimums[kIntegerVectors];
+  Floats scales[kGroups][kIntegerVectors], minimums[kIntegerVectors];
 
   INLINE Slice(const uint8_t* tile, int first_output) {
     UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
       const int output = first_output + v * kLanes;
+      const uint8_t* halves = tile + code_bytes(F) + 2 * output;
       UNROLL for (int quad = 0; quad < kQuads; ++quad) codes[quad][v] = unpack(tile + 4 * output, quad);
-      scales[v] = load_halves(tile + code_bytes(F) + 2 * output);
-      if constexpr (has_minimum(F)) minimums[v] = load_halves(tile + code_bytes(F) + 2 * (kTile + output)) * -0.125f;
+      UNROLL for (int group = 0; group < kGroups; ++group) scales[group][v] = load_halves(halves + 2 * kTile * group);
+      if constexpr (has_minimum(F)) minimums[v] = load_halves(halves + 2 * kTile) * -0.125f;
     }
     arrange(codes);
   }
@@ -69,19 +74,31 @@ struct Slice {
       const int shift = quad * kHighBits % 8;
       codes |= (shift < 4 ? high << (4 - shift) : high >> (shift - 4)) & ((1u << kHighBits) - 1) * 0x10101010u;
     }
+    if constexpr (F == Format::kQ4Table) return lookup_nibbles(kCodeTable, codes) ^ (kSignedCodes ? 0u : 0x80808080u);
     using Chars = uint8_t __attribute__((vector_size(kVectorBytes)));
     return kSignedCodes ? Words(Chars(codes) - uint8_t(kZero)) : codes;
   }
 
-  INLINE Floats add_to(Floats total, Ints sum, int v, const Block& x) const {
-    Floats product;
-    if constexpr (kSignedCodes) {
-      product = to_floats(sum) * x.scale;
-    } else {
-      product = fma(to_floats(sum), splat(x.scale), splat(x.offset) * (kZero / 8.0f));
+  // Adds the products with Rows rows to their totals, which lie 32 floats apart.
+  template <int Rows, int Group = 0>
+  INLINE void add_products(const Block* x, float* totals) const {
+    Ints sums[Rows][kIntegerVectors];
+    dot<kUnpackedBits, Group * kQuads / kGroups, (Group + 1) * kQuads / kGroups>(codes, x, sums);
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      const Block inputs = x[row];
+      const float offset = kGroups == 1 ? inputs.offset
+                           : Group      ? inputs.offset - inputs.half_offset
+                                        : inputs.half_offset;
+      UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
+        const Floats sum = to_floats(sums[row][v]);
+        const Floats product =
+            kSignedCodes ? sum * inputs.scale : fma(sum, splat(inputs.scale), splat(offset) * (kZero / 8.0f));
+        Floats total = load<Floats>(totals + row * kTile + v * kLanes);
+        if constexpr (has_minimum(F)) total = fma(minimums[v], splat(offset), total);
+        store(totals + row * kTile + v * kLanes, fma(product, scales[Group][v], total));
+      }
     }
-    if constexpr (has_minimum(F)) total = fma(minimums[v], splat(x.offset), total);
-    return fma(product, scales[v], total);
+    if constexpr (Group + 1 < kGroups) add_products<Rows, Group + 1>(x, totals);
   }
 };
 
@@ -92,12 +109,7 @@ void multiply_one_row(const uint8_t* tile, int tiles, const Block* x, float* out
   for (const Block* end = x + tiles; x < end; ++x, tile += tile_bytes(F)) {
     prefetch(tile, kWeightsAhead, tile_bytes(F));
     UNROLL for (int first = 0; first < kTileVectors; first += kIntegerVectors) {
-      const Slice<F> slice(tile, first * kLanes);
-      Ints sums[1][kIntegerVectors];
-      dot<bits_of(F)>(slice.codes, x, sums);
-      UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
-        totals[first + v] = slice.add_to(totals[first + v], sums[0][v], v, *x);
-      }
+      Slice<F>(tile, first * kLanes).template add_products<1>(x, reinterpret_cast<float*>(totals + first));
     }
   }
   UNROLL for (int v = 0; v < kTileVectors; ++v) store(out + v * kLanes, totals[v]);
@@ -112,15 +124,7 @@ void multiply_integer(const uint8_t* tile, int tiles, const Block* x, int rows, 
     for (int first_output = 0; first_output < kTile; first_output += kSliceOutputs) {
       const Slice<F> slice(tile, first_output);
       in_blocks<kIntegerRows>(rows, [&]<int Rows>(int first_row) __attribute__((always_inline)) {
-        Ints sums[Rows][kIntegerVectors];
-        dot<bits_of(F)>(slice.codes, x + first_row, sums);
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          const Block inputs = x[first_row + row];
-          UNROLL for (int v = 0; v < kIntegerVectors; ++v) {
-            float* total = out + (first_row + row) * kTile + first_output + v * kLanes;
-            store(total, slice.add_to(load<Floats>(total), sums[row][v], v, inputs));
-          }
-        }
+        slice.template add_products<Rows>(x + first_row, out + first_row * kTile + first_output);
       });
     }
   }

@@ -17,8 +17,10 @@ constexpr int kMaxHeadDim = 256;
 // Stands for minus infinity where the arithmetic must stay finite.
 constexpr float kLowest = -1e30f;
 
-enum class Format { kQ4, kQ5, kQ6, kQ8, kQ4Min, kQ5Min, kQ6Min, kQ8Min, kF16, kF32 };
-constexpr int kIntegerFormats = 8;
+enum class Format { kQ4, kQ5, kQ6, kQ8, kQ4Min, kQ5Min, kQ6Min, kQ8Min, kQ4Halves, kQ6Halves, kQ4Table, kF16, kF32 };
+constexpr int kIntegerFormats = 11;
+// What the codes of kQ4Table stand for.
+constexpr int8_t kCodeTable[16] = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
 
 enum class KvType { kF32, kF16, kQ8, kQ4 };
 constexpr int kKvTypes = 4;
@@ -26,14 +28,18 @@ constexpr int kKvTypes = 4;
 // These are static, like all code shared with the kernels: the linker must never pick a copy that was compiled for
 // one instruction set on behalf of another.
 static constexpr bool is_integer(Format format) { return int(format) < kIntegerFormats; }
-static constexpr bool has_minimum(Format format) { return is_integer(format) && format >= Format::kQ4Min; }
+static constexpr bool has_minimum(Format format) { return format >= Format::kQ4Min && format <= Format::kQ8Min; }
+// How many scales each output has in a tile.
+static constexpr int groups_of(Format format) {
+  return format == Format::kQ4Halves || format == Format::kQ6Halves ? 2 : is_integer(format);
+}
 static constexpr int bits_of(Format format) {
-  constexpr int bits[] = {4, 5, 6, 8, 4, 5, 6, 8, 16, 32};
+  constexpr int bits[] = {4, 5, 6, 8, 4, 5, 6, 8, 4, 6, 4, 16, 32};
   return bits[int(format)];
 }
 static constexpr int code_bytes(Format format) { return kTile * kTile * bits_of(format) / 8; }
 static constexpr int tile_bytes(Format format) {
-  return code_bytes(format) + (is_integer(format) + has_minimum(format)) * kTile * 2;
+  return code_bytes(format) + (groups_of(format) + has_minimum(format)) * kTile * 2;
 }
 
 static constexpr int bits_of(KvType type) { return 32 >> int(type); }
@@ -54,7 +60,8 @@ static constexpr KvBlockLayout kv_block_layout(KvType type, int head_dim) {
 struct Block {
   int8_t codes[kTile];
   float scale;
-  float offset;  // -8 times the sum of the values, which undoes the zero point of 4-bit weights
+  float offset;       // -8 times the sum of the values, which undoes the zero point of 4-bit weights
+  float half_offset;  // the same for the first 16 values
 };
 
 // The online softmax of some queries against one KV head. Arrays have one entry (or row) for each query.

@@ -32,7 +32,7 @@ int spin_dot(int64_t multiply_adds) {
   Ints sums[kIntegerRows][kIntegerVectors] = {};
   for (; multiply_adds > 0; multiply_adds -= kTile * kSliceOutputs * kIntegerRows) {
     asm volatile("" : : "r"(rows) : "memory");
-    dot<4>(slice.codes, rows, sums);
+    dot<4, 0, kQuads>(slice.codes, rows, sums);
     asm volatile("" : : "r"(sums) : "memory");
   }
   return sums[0][0][0];

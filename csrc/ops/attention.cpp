@@ -31,8 +31,8 @@ void spread(float* x, int head_dim) {
 
 class Attention : public Op {
  public:
-  Attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
-            std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window, int output)
+  Attention(Workspace& space, int input, int layer, int heads, Rope rope, std::optional<Norm> query_norm,
+            std::optional<Norm> key_norm, int window, int output)
       : space_(space),
         kv_(*space.kv),
         dim_(kv_.head_dim),
@@ -42,18 +42,20 @@ class Attention : public Op {
         window_(window),
         input_(space.buffer(input, (heads + 2 * kv_.heads) * dim_)),
         output_(space.buffer(output, heads * dim_)),
-        frequencies_(std::move(frequencies)),
+        rope_(std::move(rope)),
+        pairs_(int(rope_.frequencies.size())),
         query_norm_(std::move(query_norm)),
         key_norm_(std::move(key_norm)) {
     require(layer >= 0 && layer < kv_.layers && window >= 0, "a layer or window is out of range");
-    require(int(frequencies_.size()) == dim_ / 2, "RoPE needs one frequency for each pair of dimensions");
+    require(rope_.frequencies.size() <= size_t(dim_ / 2), "RoPE has more frequencies than pairs of dimensions");
+    require(rope_.growth_period > 0, "the period of the queries' growth must be positive");
     for (const auto* norm : {&query_norm_, &key_norm_}) {
       require(!*norm || int((*norm)->weight.size()) == dim_, "a norm's size does not match the head");
     }
   }
 
   void run(Pass& pass, const Op* next) override {
-    if (pass.rotations.empty()) fill_rotations(pass);
+    if (pairs_ && pass.frequencies != rope_.frequencies) fill_rotations(pass);
     // By head, because neighbouring positions share cache lines, and at 4 bits even bytes.
     space_.pool.run(kv_.heads, [&](int head, int) { store_head(pass, head); });
 
@@ -83,15 +85,16 @@ class Attention : public Op {
   }
 
   void fill_rotations(Pass& pass) const {
-    pass.rotations.resize(pass.batch.positions.size() * dim_);
+    pass.frequencies = rope_.frequencies;
+    pass.rotations.resize(pass.batch.positions.size() * 2 * pairs_);
     float* out = pass.rotations.data();
     for (int position : pass.batch.positions) {
-      for (int pair = 0; pair < dim_ / 2; ++pair) {
-        const float angle = float(position) * frequencies_[pair];
+      for (int pair = 0; pair < pairs_; ++pair) {
+        const float angle = float(position) * rope_.frequencies[pair];
         out[pair] = std::cos(angle);
-        out[pair + dim_ / 2] = std::sin(angle);
+        out[pair + pairs_] = std::sin(angle);
       }
-      out += dim_;
+      out += 2 * pairs_;
     }
   }
 
@@ -103,11 +106,17 @@ class Attention : public Op {
       space_.kernels.rms_norm(x, norm->weight.data(), norm->eps, dim_, normed);
       x = normed;
     }
-    const int half = dim_ / 2;
-    const float *cos = pass.rotations.data() + size_t(pass.rows[row]) * dim_, *sin = cos + half;
+    const int half = pairs_;
+    const float *cos = pass.rotations.data() + size_t(pass.rows[row]) * 2 * half, *sin = cos + half;
     for (int d = 0; d < half; ++d) out[d] = (x[d] * cos[d] - x[d + half] * sin[d]) * scale;
     for (int d = 0; d < half; ++d) out[d + half] = (x[d + half] * cos[d] + x[d] * sin[d]) * scale;
+    for (int d = 2 * half; d < dim_; ++d) out[d] = x[d] * scale;
     if (is_integer(kv_.type)) spread(out, dim_);
+  }
+
+  float query_scale(int position) const {
+    const float grown = 1 + rope_.growth * std::log1p(float(position / rope_.growth_period));
+    return std::numbers::log2e_v<float> / std::sqrt(float(dim_)) * rope_.query_scale * grown;
   }
 
   // Null past the end of the row's table.
@@ -167,8 +176,8 @@ class Attention : public Op {
     std::fill_n(maxima, count, kLowest);
 
     Substitutes substitutes[kBandQueries];
-    const float scale = std::numbers::log2e_v<float> / std::sqrt(float(dim_));
     for (int row = 0; row < rows; ++row) {
+      const float scale = query_scale(batch.positions[batch_rows[row]]);
       substitutes[row] = substitutes_of(batch, batch_rows[row]);
       for (int member = 0, query = row * group_; member < group_; ++member, ++query) {
         prepare(pass, first_row + row, head * group_ + member, query_norm_, scale, queries + query * dim_);
@@ -216,16 +225,17 @@ class Attention : public Op {
   const KvStore& kv_;
   const int dim_, layer_, heads_, group_, window_;
   const Buffer &input_, &output_;
-  const std::vector<float> frequencies_;
+  const Rope rope_;
+  const int pairs_;
   const std::optional<Norm> query_norm_, key_norm_;
 };
 
 }  // namespace
 
-std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
+std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, Rope rope,
                                    std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window,
                                    int output) {
-  return std::make_unique<Attention>(space, input, layer, heads, std::move(frequencies), std::move(query_norm),
+  return std::make_unique<Attention>(space, input, layer, heads, std::move(rope), std::move(query_norm),
                                      std::move(key_norm), window, output);
 }
 

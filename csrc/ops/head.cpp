@@ -95,7 +95,7 @@ class Head : public Op {
   int compute_chunk(const Inputs& inputs, int chunk, int band, float* logits) const {
     const int tokens = std::min(kChunk, matrix_.outputs() - chunk * kChunk), rows = inputs.rows_in(band);
     for (int column = 0; column < tokens; column += kTile) {
-      alignas(64) float tile[Inputs::kMaxBandRows * kTile];
+      alignas(64) Inputs::Tile tile;
       inputs.multiply(matrix_, chunk * kChunkStrips + column / kTile, band, tile);
       for (int row = 0; row < rows; ++row) {
         std::memcpy(logits + row * kChunk + column, tile + row * kTile, sizeof(float) * kTile);

@@ -11,14 +11,28 @@ constexpr int kFloatsPerTask = 8192;
 
 int round_up(int value, int step) { return (value + step - 1) / step * step; }
 
+std::vector<int> even_bands(int rows) {
+  std::vector<int> bounds{0};
+  Inputs::add_bands(bounds, rows);
+  return bounds;
+}
+
 }  // namespace
+
+void Inputs::add_bands(std::vector<int>& bounds, int rows) {
+  if (rows == 0) return;
+  const int count = (rows + kMaxBandRows - 1) / kMaxBandRows, end = bounds.back() + rows;
+  while (bounds.back() < end) bounds.push_back(std::min(end, bounds.back() + round_up((rows + count - 1) / count, 4)));
+}
 
 Inputs::Inputs(Workspace& space, const Buffer& source, const Norm* norm, std::span<const Matrix> matrices, int rows,
                const int* picks)
-    : space_(space), rows_(rows), width_(source.width) {
-  const int band_count = std::max(1, (rows + kMaxBandRows - 1) / kMaxBandRows);
-  band_rows_ = round_up(std::max(1, (rows + band_count - 1) / band_count), 4);
+    : Inputs(space, source, norm, matrices, even_bands(rows), picks) {}
 
+Inputs::Inputs(Workspace& space, const Buffer& source, const Norm* norm, std::span<const Matrix> matrices,
+               std::vector<int> bounds, const int* picks)
+    : space_(space), bounds_(std::move(bounds)), width_(source.width) {
+  const int rows = bounds_.back();
   const auto integer = [](const Matrix& matrix) { return is_integer(matrix.format()); };
   const bool need_blocks = std::ranges::any_of(matrices, integer);
   const bool need_copy = !std::ranges::all_of(matrices, integer) && (norm || picks);
@@ -39,9 +53,9 @@ Inputs::Inputs(Workspace& space, const Buffer& source, const Norm* norm, std::sp
         std::memcpy(copy, values, sizeof(float) * width_);
       }
       if (!need_blocks) continue;
-      const int band = row / band_rows_;
+      const int band = int(std::ranges::upper_bound(bounds_, row) - bounds_.begin()) - 1;
       Block* blocks = space.quantized_inputs.data<Block>() + size_t(first_row(band)) * tiles;
-      space.kernels.quantize(values, width_, blocks + row % band_rows_, rows_in(band));
+      space.kernels.quantize(values, width_, blocks + (row - first_row(band)), rows_in(band));
     }
   });
 }
@@ -55,6 +69,16 @@ void Inputs::multiply(const Matrix& matrix, int strip, int band, float* out) con
   } else {
     const auto kernel = matrix.format() == Format::kF16 ? kernels.multiply_f16 : kernels.multiply_f32;
     kernel(matrix.strip(strip), tiles, floats_ + size_t(first_row(band)) * width_, rows_in(band), out);
+  }
+}
+
+void Inputs::multiply_gated(const Matrix& gate, const Matrix& up, int strip, int band, float* out, int stride) const {
+  alignas(64) Tile gates, ups;
+  multiply(gate, strip, band, gates);
+  multiply(up, strip, band, ups);
+  space_.kernels.swiglu(gates, ups, rows_in(band) * kTile);
+  for (int row = 0; row < rows_in(band); ++row) {
+    std::memcpy(out + size_t(row) * stride, gates + row * kTile, sizeof(float) * kTile);
   }
 }
 

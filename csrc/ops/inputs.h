@@ -10,21 +10,31 @@ namespace tilefill {
 class Inputs {
  public:
   static constexpr int kMaxBandRows = 64;
+  using Tile = float[kMaxBandRows * kTile];
 
   // Takes the given rows of `source`, or its first `rows` if `picks` is null.
   Inputs(Workspace& space, const Buffer& source, const Norm* norm, std::span<const Matrix> matrices, int rows,
          const int* picks = nullptr);
+  // The same, with bands of the caller's own. `bounds` starts at 0, and has the end of each.
+  Inputs(Workspace& space, const Buffer& source, const Norm* norm, std::span<const Matrix> matrices,
+         std::vector<int> bounds, const int* picks);
 
-  int bands() const { return (rows_ + band_rows_ - 1) / band_rows_; }
-  int first_row(int band) const { return band * band_rows_; }
-  int rows_in(int band) const { return std::min(band_rows_, rows_ - first_row(band)); }
+  // Appends the ends of even bands over this many more rows.
+  static void add_bands(std::vector<int>& bounds, int rows);
+
+  int bands() const { return int(bounds_.size()) - 1; }
+  int first_row(int band) const { return bounds_[band]; }
+  int rows_in(int band) const { return bounds_[band + 1] - bounds_[band]; }
 
   // out[rows_in(band)][32]
   void multiply(const Matrix& matrix, int strip, int band, float* out) const;
+  // silu(x gate) * (x up), into rows that lie `stride` floats apart.
+  void multiply_gated(const Matrix& gate, const Matrix& up, int strip, int band, float* out, int stride) const;
 
  private:
   Workspace& space_;
-  int rows_, width_, band_rows_;
+  const std::vector<int> bounds_;
+  const int width_;
   const float* floats_;
 };
 

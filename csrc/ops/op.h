@@ -25,6 +25,22 @@ struct Norm {
   float eps;
 };
 
+// How positions enter queries and keys.
+struct Rope {
+  std::vector<float> frequencies;  // one for each pair that rotates; the dimensions after those do not
+  // Queries are scaled by query_scale * (1 + growth * ln(1 + position / growth_period)).
+  float query_scale, growth;
+  int growth_period;
+};
+
+// See Experts in graph/spec.py.
+struct Routing {
+  int chosen, groups, chosen_groups;
+  bool sigmoid, normalized;
+  float scale;
+  std::vector<float> bias;
+};
+
 // What the ops of one executor share.
 struct Workspace {
   const Kernels& kernels;
@@ -33,6 +49,7 @@ struct Workspace {
   std::vector<Buffer> buffers;
   // Grown on demand, and shared because ops run one at a time.
   Pages quantized_inputs, float_inputs, thread_memory;
+  Buffer expert_hidden;
 
   Buffer& buffer(int index, int width);
   // Gives each thread at least this many bytes, and returns the distance between two threads' areas.
@@ -44,8 +61,8 @@ struct Pass {
   // The batch rows that the buffers hold: all of them, until those that want no answer are dropped.
   std::vector<int> rows;
   std::vector<Answer> answers;
-  // Cosines, then sines, for each batch row; filled by the first op that needs them.
-  std::vector<float> rotations;
+  // Cosines, then sines, for each batch row; filled by the first op that needs them at these frequencies.
+  std::vector<float> rotations, frequencies;
 
   int count() const { return int(rows.size()); }
 };
@@ -64,8 +81,11 @@ std::unique_ptr<Op> make_embed(Workspace& space, Matrix table, int output);
 std::unique_ptr<Op> make_project(Workspace& space, int input, std::optional<Norm> norm, std::vector<Matrix> matrices,
                                  std::optional<std::vector<float>> bias, int output, bool accumulate);
 std::unique_ptr<Op> make_gated(Workspace& space, int input, Norm norm, Matrix gate, Matrix up, int output);
+// buffer += the chosen experts' networks of norm(buffer). Their matrices are stacked by output.
+std::unique_ptr<Op> make_mixture(Workspace& space, int buffer, Norm norm, Matrix router, Routing routing, Matrix gate,
+                                 Matrix up, Matrix down);
 // The input holds queries, keys and values side by side. Keys and values are stored before any row attends.
-std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, std::vector<float> frequencies,
+std::unique_ptr<Op> make_attention(Workspace& space, int input, int layer, int heads, Rope rope,
                                    std::optional<Norm> query_norm, std::optional<Norm> key_norm, int window,
                                    int output);
 std::unique_ptr<Op> make_keep_queried(Workspace& space, std::vector<int> buffers);

@@ -21,8 +21,6 @@ class Projection : public Op {
   bool streams_weights() const override { return true; }
 
  protected:
-  using Tile = float[Inputs::kMaxBandRows * kTile];
-
   template <class Body>
   void for_each_strip(Pass& pass, const Op* next, int strips, Body body) {
     const Inputs inputs(space_, input_, norm_ ? &*norm_ : nullptr, matrices_, pass.count());
@@ -69,7 +67,7 @@ class Project : public Projection {
 
   void run(Pass& pass, const Op* next) override {
     for_each_strip(pass, next, output_.width / kTile, [&](const Inputs& inputs, int strip, int band) {
-      alignas(64) Tile tile;
+      alignas(64) Inputs::Tile tile;
       const auto [matrix, own_strip] = locate(strip);
       inputs.multiply(*matrix, own_strip, band, tile);
       for (int row = 0; row < inputs.rows_in(band); ++row) {
@@ -118,14 +116,8 @@ class Gated : public Projection {
 
   void run(Pass& pass, const Op* next) override {
     for_each_strip(pass, next, output_.width / kTile, [&](const Inputs& inputs, int strip, int band) {
-      alignas(64) Tile gate, up;
-      inputs.multiply(matrices_[0], strip, band, gate);
-      inputs.multiply(matrices_[1], strip, band, up);
-      space_.kernels.swiglu(gate, up, inputs.rows_in(band) * kTile);
-      for (int row = 0; row < inputs.rows_in(band); ++row) {
-        float* out = output_.row(inputs.first_row(band) + row) + strip * kTile;
-        std::memcpy(out, gate + row * kTile, sizeof(float) * kTile);
-      }
+      float* out = output_.row(inputs.first_row(band)) + strip * kTile;
+      inputs.multiply_gated(matrices_[0], matrices_[1], strip, band, out, output_.width);
     });
   }
 

@@ -8,6 +8,10 @@ from numpy.typing import NDArray
 
 _Floats: TypeAlias = NDArray[np.float32]
 _Norm: TypeAlias = tuple[_Floats, float]
+# frequencies, and the queries' scale, growth and growth period
+_Rope: TypeAlias = tuple[Sequence[float], float, float, int]
+# chosen, groups, chosen groups, sigmoid, normalized, scale, bias
+_Routing: TypeAlias = tuple[int, int, int, bool, bool, float, _Floats]
 # row, temperature, noise key, tempered, banned tokens, top, target (-1 for none), logits
 _Query: TypeAlias = tuple[int, float, int, bool, Sequence[int], int, int, bool]
 
@@ -38,12 +42,15 @@ class Executor:
         accumulate: bool,
     ) -> None: ...
     def add_gated(self, input: int, norm: _Norm, gate: Matrix, up: Matrix, output: int, /) -> None: ...
+    def add_mixture(
+        self, buffer: int, norm: _Norm, router: Matrix, routing: _Routing, gate: Matrix, up: Matrix, down: Matrix, /
+    ) -> None: ...
     def add_attention(
         self,
         input: int,
         layer: int,
         heads: int,
-        frequencies: Sequence[float],
+        rope: _Rope,
         query_norm: _Norm | None,
         key_norm: _Norm | None,
         window: int,

@@ -78,13 +78,15 @@ def executor(rng, risk):
     made = call(rng, _native.Executor, rng.choice(KERNELS), 2, [32, 128, 64], kv, 4, 2, 1, 32, risk=risk)
     if made is None:
         return None
+    routing = (2, 2, 1, rng.random() < 0.5, True, 1.0, np.zeros(4, np.float32))
     ops = [
         (made.add_embed, matrix(rng, 300, 32, risk), 0),
         (made.add_project, 0, norm, [matrix(rng, 64, 32), matrix(rng, 64, 32)], np.ones(128, np.float32), 1, False),
-        (made.add_attention, 1, 1, 2, [0.1] * 16, norm, norm, rng.choice([0, 5]), 2),
+        (made.add_attention, 1, 1, 2, ([0.1] * rng.choice([0, 5, 16]), 1.0, 0.1, 7), norm, norm, rng.choice([0, 5]), 2),
         (made.add_keep_queried, [0, 2]),
         (made.add_gated, 0, norm, matrix(rng, 64, 32), matrix(rng, 64, 32), 2),
         (made.add_project, 2, None, [matrix(rng, 32, 64)], None, 0, True),
+        (made.add_mixture, 0, norm, matrix(rng, 4, 32), routing, *(matrix(rng, 128, 32) for _ in range(3))),
         (made.add_head, 0, norm, matrix(rng, 300, 32)),
     ]
     for op in rng.choices(ops, k=rng.randrange(12)) if rng.random() < 3 * risk else ops:

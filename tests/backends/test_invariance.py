@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from synthetic import (
     KERNELS,
     KV_TYPES,
+    MIXTURE,
     SPEC,
     StepsJob,
     exactly,
@@ -28,7 +29,7 @@ setups = st.fixed_dictionaries(
     {
         "quant": st.sampled_from(list(FORMATS)),
         "kv": st.sampled_from(KV_TYPES),
-        "spec": st.sampled_from([SPEC, replace(SPEC, windows=(7, 40), kv_heads=3)]),
+        "spec": st.sampled_from([SPEC, MIXTURE, replace(SPEC, windows=(7, 40), kv_heads=3)]),
     }
 )
 seeds = st.integers(0, 2**32)
@@ -38,7 +39,9 @@ def random_step(rng, stem):
     tokens = stem[: rng.integers(len(stem))] + rng.integers(SPEC.vocab, size=rng.integers(1, 30)).tolist()
     rows = sorted(set(rng.integers(len(tokens), size=rng.integers(1, 9)).tolist()))
     queries = [Query(row, rng.choice(SAMPLINGS), int(rng.integers(2**63)), 3, 11, logits=True) for row in rows]
-    return Step(tokens, range(len(tokens)), queries, visible=len(tokens) if rng.random() < 0.3 else None)
+    size = rng.choice([4, 13])
+    in_blocks = [min(len(tokens), (at // size + 1) * size) for at in range(len(tokens))]
+    return Step(tokens, range(len(tokens)), queries, [None, None, len(tokens), in_blocks, in_blocks][rng.integers(5)])
 
 
 @pytest.mark.parametrize("kernel", KERNELS)

@@ -8,8 +8,10 @@ import pytest
 from support import relative_error
 from synthetic import (
     DEVICES,
+    EXPERTS,
     KERNELS,
     KV_TYPES,
+    MIXTURE,
     SPEC,
     logits_of,
     logits_step,
@@ -70,6 +72,29 @@ def test_kv_types(kernel, kv, spec):
     tolerance = {"f32": 1e-4, "f16": 1e-3, "q8": 5e-3, "q4": 5e-2}[kv]
     for kind in STEPS:
         assert worst_row(logits(kernel, kind, kv=kv, spec=spec), expected(kind, kv=kv, spec=spec)) < tolerance, kind
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        MIXTURE,
+        replace(MIXTURE, experts=replace(EXPERTS, count=1, chosen=1, groups=1, chosen_groups=1, dense_layers=1)),
+        replace(SPEC, experts=replace(EXPERTS, count=39, scoring="softmax", shared_width=0, normalized=False, scale=3)),
+        replace(SPEC, query_scale=1.3, query_growth=0.4, query_growth_period=9),
+    ],
+    ids=["grouped", "crowded", "many", "scaled queries"],
+)
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_experts_and_position_rules(kernel, spec):
+    for kind in STEPS:
+        assert worst_row(logits(kernel, kind, spec=spec), expected(kind, spec=spec)) < 1e-4, kind
+
+
+@pytest.mark.parametrize("kernel", KERNELS)
+def test_quantized_experts(kernel):
+    """Rounded activations flip the odd close choice of expert, so the typical row is what counts."""
+    actual, wanted = logits(kernel, "causal", spec=MIXTURE, quant="q4"), expected("causal", spec=MIXTURE, quant="q4")
+    assert np.median(list(map(relative_error, actual, wanted))) < 0.03
 
 
 def dense_forward(tokens, masks):

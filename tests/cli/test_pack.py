@@ -6,7 +6,7 @@ import pytest
 from support import FIXTURES, relative_error
 
 import tilefill
-from tilefill.checkpoint.recipe import packed_size
+from tilefill.checkpoint.recipe import formats_for, packed_size
 from tilefill.families.shapes import shape_spec
 from tilefill.loading import calibration
 
@@ -109,7 +109,7 @@ def test_packed_folders_are_refused_by_cause(tmp_path, change, options, error, w
 def test_q4_is_within_five_percent_of_q4_0_with_a_q6_k_output(shape):
     spec = shape_spec(shape)
     head = spec.vocab * spec.width
-    assert packed_size(spec, "q4") <= 1.05 * ((spec.parameters - head) * 4.5 + head * 6.5625) / 8
+    assert packed_size(spec, formats_for(spec, "q4")) <= 1.05 * ((spec.parameters - head) * 4.5 + head * 6.5625) / 8
 
 
 def test_the_current_folder_is_not_swapped_away(cli, tmp_path, monkeypatch):

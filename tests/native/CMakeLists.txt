@@ -1,6 +1,8 @@
-add_executable(kernels_test kernels_test.cpp)
-target_include_directories(kernels_test PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
-target_link_libraries(kernels_test PRIVATE core)
+foreach(test kernels_test executor_test)
+  add_executable(${test} ${test}.cpp)
+  target_include_directories(${test} PRIVATE ${PROJECT_SOURCE_DIR}/csrc)
+  target_link_libraries(${test} PRIVATE core)
+endforeach()
 
 if(avx2)
   set(emulation -include ${CMAKE_CURRENT_SOURCE_DIR}/emulated_vnni.h -O1 -Wno-ignored-attributes)

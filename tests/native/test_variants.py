@@ -27,7 +27,7 @@ def build(name, *settings):
     require_tools("cmake")
     folder = ROOT / "build" / f"tests-{name}"
     run("cmake", "-S", ROOT, "-B", folder, "-DTILEFILL_NATIVE_TESTS=ON", "-DCMAKE_BUILD_TYPE=Release", *settings)
-    run("cmake", "--build", folder, "--parallel", str(os.cpu_count()))
+    run("cmake", "--build", folder, "--target", "kernels_test", "--parallel", str(os.cpu_count()))
     return folder / "tests" / "native" / "kernels_test"
 
 

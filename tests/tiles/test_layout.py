@@ -4,6 +4,7 @@ import struct
 
 import numpy as np
 import pytest
+from gguf.quants import IQ4_NL
 
 from tilefill.tiles.formats import FORMATS
 from tilefill.tiles.layout import Tensor, pack, pack_quantized, unpack
@@ -11,6 +12,8 @@ from tilefill.tiles.quantize import Quantized
 
 TILE_BYTES = {"q4": 576, "q5": 704, "q6": 832, "q8": 1088, "f16": 2048, "f32": 4096}
 TILE_BYTES |= {f"q{bits}m": TILE_BYTES[f"q{bits}"] + 64 for bits in (4, 5, 6, 8)}
+ROUNDED = list(TILE_BYTES)
+TILE_BYTES |= {"q4h": 640, "q6h": 896, "q4t": 576}
 SHAPE = (45, 96)
 
 
@@ -27,9 +30,9 @@ def weight_at(data, name, output, input):
 
     bits = int(name[1])
     code = field(0, 8) if bits == 8 else field(0, 4) + (16 * field(4, bits - 4) if bits > 4 else 0)
-    (scale,) = struct.unpack_from("<e", tile, 128 * bits + 2 * column)
+    (scale,) = struct.unpack_from("<e", tile, 128 * bits + 2 * column + 64 * (name[-1] == "h" and input >= 16))
     (minimum,) = struct.unpack_from("<e", tile, 128 * bits + 64 + 2 * column) if name[-1] == "m" else (0,)
-    return scale * (code - 2 ** (bits - 1)) + minimum
+    return scale * (IQ4_NL.kvalues[code] if name == "q4t" else code - 2 ** (bits - 1)) + minimum
 
 
 def decode(data, name):
@@ -45,7 +48,7 @@ def weights():
     return np.random.default_rng(0).standard_normal(SHAPE, np.float32)
 
 
-@pytest.mark.parametrize("name", TILE_BYTES)
+@pytest.mark.parametrize("name", ROUNDED)
 def test_unpack_reads_what_the_bytes_say(name, weights):
     format = FORMATS[name]
     data = pack(weights, format)
@@ -58,12 +61,15 @@ def test_unpack_reads_what_the_bytes_say(name, weights):
 def test_given_codes_are_stored_exactly(name):
     format, rng = FORMATS[name], np.random.default_rng(1)
     codes = rng.integers(2**format.bits, size=SHAPE, dtype=np.uint8)
-    scales, minimums = np.float32(rng.integers(-99, 99, (2, 45, 3)) / 8)
-    expected = scales.repeat(32, 1) * (codes - 2.0 ** (format.bits - 1)) + minimums.repeat(32, 1) * format.has_minimum
-    np.testing.assert_array_equal(decode(pack_quantized(Quantized(codes, scales, minimums), format), name), expected)
+    scales, minimums = np.float32(rng.integers(-99, 99, (2, 45, 96 // format.group)) / 8)
+    steps = np.array(IQ4_NL.kvalues)[codes] if name == "q4t" else codes - 2.0 ** (format.bits - 1)
+    expected = scales.repeat(format.group, 1) * steps + minimums.repeat(format.group, 1) * format.has_minimum
+    data = pack_quantized(Quantized(codes, scales, minimums), format)
+    np.testing.assert_array_equal(decode(data, name), expected)
+    np.testing.assert_array_equal(unpack(Tensor(data, format, SHAPE)), expected)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ROUNDED)
 def test_bands_pack_apart(name, weights):
     bands = [pack(band, FORMATS[name]) for band in (weights[:32], weights[32:])]
     np.testing.assert_array_equal(np.concatenate(bands), pack(weights, FORMATS[name]))

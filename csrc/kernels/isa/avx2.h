@@ -24,6 +24,9 @@ INLINE float sum_of(Floats x) {
 }
 INLINE bool any_above(Floats a, Floats b) { return _mm256_movemask_ps(Floats(a > b)) != 0; }
 INLINE Floats lookup(Floats table, Ints index) { return _mm256_permutevar8x32_ps(table, __m256i(index)); }
+INLINE Words lookup_nibbles(const int8_t* table, Words index) {
+  return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)), __m256i(index)));
+}
 INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 INLINE void store_halves(void* to, Floats x) { store(to, _mm256_cvtps_ph(x, _MM_FROUND_TO_NEAREST_INT)); }
 INLINE Ints load_bytes(const void* from) { return Ints(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(load<int64_t>(from)))); }

@@ -19,6 +19,9 @@ INLINE Floats lookup(Floats table, Ints index) {
   const Words bytes = (Words(index) & 3) * 0x04040404u + 0x03020100u;
   return Floats(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(bytes)));
 }
+INLINE Words lookup_nibbles(const int8_t* table, Words index) {
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(index)));
+}
 INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
 INLINE void store_halves(void* to, Floats x) { store(to, vcvt_f16_f32(x)); }
 INLINE Ints load_bytes(const void* from) {

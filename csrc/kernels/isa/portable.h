@@ -25,6 +25,12 @@ INLINE Floats lookup(Floats table, Ints index) {
   index &= 3;
   return Floats{table[index[0]], table[index[1]], table[index[2]], table[index[3]]};
 }
+INLINE Words lookup_nibbles(const int8_t* table, Words index) {
+  using Chars = int8_t __attribute__((vector_size(kVectorBytes)));
+  Chars bytes = Chars(index);
+  for (int at = 0; at < kVectorBytes; ++at) bytes[at] = table[bytes[at]];
+  return Words(bytes);
+}
 INLINE Floats load_halves(const void* from) {
   using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   return from_half<Floats>(__builtin_convertvector(load<Halves>(from), Words));

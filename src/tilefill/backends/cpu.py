@@ -10,7 +10,7 @@ from tilefill import _native
 from tilefill.backends.base import Batch
 from tilefill.backends.readout import answer_from_logits, choose_among, filters_matter
 from tilefill.errors import DeviceUnavailable
-from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Op, Project
+from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Mixture, Op, Project
 from tilefill.step import Answer, Query
 from tilefill.tiles.layout import Tensor, unpack
 from tilefill.tiles.quantize import Floats
@@ -98,16 +98,27 @@ class CpuBackend:
                 executor.add_gated(buffer(op.input), self._norm(op.norm), gate, up, buffer(op.output))
             case Attention():
                 query_norm, key_norm = (self._norm(name) if name else None for name in (op.query_norm, op.key_norm))
-                source, output, frequencies = buffer(op.input), buffer(op.output), spec.rope_frequencies
-                executor.add_attention(
-                    source, op.layer, spec.heads, frequencies, query_norm, key_norm, op.window, output
-                )
+                frequencies = spec.rope_frequencies if op.rotates else ()
+                rope = frequencies, spec.query_scale, spec.query_growth, spec.query_growth_period
+                source, output = buffer(op.input), buffer(op.output)
+                executor.add_attention(source, op.layer, spec.heads, rope, query_norm, key_norm, op.window, output)
+            case Mixture():
+                self._add_mixture(op, buffer(op.buffer))
             case KeepQueried():
                 executor.add_keep_queried([buffer(name) for name in op.buffers])
             case Head():
                 executor.add_head(buffer(op.input), self._norm(op.norm), self._matrix(*op.matrices))
             case _:
                 assert_never(op)
+
+    def _add_mixture(self, op: Mixture, buffer: int) -> None:
+        experts = self.graph.spec.experts
+        assert experts
+        bias = unpack(self._tensors[op.bias]) if op.bias else np.zeros(experts.count, np.float32)
+        choice = experts.chosen, experts.groups, experts.chosen_groups
+        routing = (*choice, experts.scoring == "sigmoid", experts.normalized, experts.scale, bias)
+        router, gate, up, down = map(self._matrix, op.matrices)
+        self._executor.add_mixture(buffer, self._norm(op.norm), router, routing, gate, up, down)
 
     def _matrix(self, name: str) -> _native.Matrix:
         data, format, (outputs, inputs) = self._tensors[name]

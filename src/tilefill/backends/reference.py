@@ -7,10 +7,12 @@ from functools import reduce
 from typing import assert_never
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilefill.backends.base import KV_BITS, Batch
 from tilefill.backends.readout import answer_from_logits
-from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Op, Project
+from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Mixture, Op, Project
+from tilefill.graph.spec import Experts
 from tilefill.step import PAGE_SLOTS, Answer
 from tilefill.tiles.layout import Tensor, unpack
 from tilefill.tiles.quantize import Floats
@@ -64,8 +66,9 @@ class ReferenceBackend:
                     result += np.hstack([self.weights[name] for name in op.biases])
                 buffers[op.output] = buffers[op.output] + result if op.accumulate else result
             case Gated():
-                gate, up = self._products(op, buffers)
-                buffers[op.output] = gate / (1 + np.exp(-gate)) * up
+                buffers[op.output] = _swiglu(*self._products(op, buffers))
+            case Mixture():
+                buffers[op.buffer] = buffers[op.buffer] + self._mixture(op, self.norm(buffers[op.buffer], op.norm))
             case Attention():
                 buffers[op.output] = self._attention(op, buffers[op.input], batch)
             case KeepQueried():
@@ -85,12 +88,27 @@ class ReferenceBackend:
         x = self.norm(buffers[op.input], op.norm)
         return [x @ self.weights[name].T for name in op.matrices]
 
+    def _mixture(self, op: Mixture, x: Floats) -> Floats:
+        experts = self.graph.spec.experts
+        assert experts
+        router, *stacks = (self.weights[name] for name in op.matrices)
+        shares = _route(experts, x @ router.T, self.weights[op.bias] if op.bias else np.zeros(1, np.float32))
+        mixed = np.zeros_like(x)
+        for expert in np.flatnonzero(shares.any(axis=0)):
+            gate, up, down = (np.split(stack, experts.count)[expert] for stack in stacks)
+            rows = np.flatnonzero(shares[:, expert])
+            mixed[rows] += _swiglu(x[rows] @ gate.T, x[rows] @ up.T) @ down.T * shares[rows, expert, None]
+        return mixed
+
     def _attention(self, op: Attention, qkv: Floats, batch: Batch) -> Floats:
         spec = self.graph.spec
         heads = qkv.reshape(len(qkv), -1, spec.head_dim)
         queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
-        queries = self._spread(self._rotate(self.norm(queries, op.query_norm), batch))
-        keys = self._rotate(self.norm(keys, op.key_norm), batch)
+        queries, keys = self.norm(queries, op.query_norm), self.norm(keys, op.key_norm)
+        if op.rotates:
+            queries, keys = self._rotate(queries, batch), self._rotate(keys, batch)
+        growth = 1 + spec.query_growth * np.log1p(np.array(batch.positions) // spec.query_growth_period)
+        queries = self._spread(queries * (spec.query_scale * growth).astype(np.float32)[:, None, None])
         stored = self._round(self._spread(np.stack([keys, values], axis=1)))
         for sequence, slot, entry in zip(batch.sequences, batch.slots, stored, strict=True):
             self._blocks[batch.tables[sequence][slot // PAGE_SLOTS], op.layer][slot % PAGE_SLOTS] = entry
@@ -119,8 +137,8 @@ class ReferenceBackend:
         frequencies = np.array(self.graph.spec.rope_frequencies, np.float32)
         angles = np.array(batch.positions, np.float32)[:, None, None] * frequencies
         cos, sin = np.cos(angles), np.sin(angles)
-        first, second = np.split(x, 2, axis=-1)
-        return np.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+        first, second, still = np.split(x, [len(frequencies), 2 * len(frequencies)], axis=-1)
+        return np.concatenate([first * cos - second * sin, second * cos + first * sin, still], axis=-1)
 
     def _spread(self, x: Floats) -> Floats:
         """Integer KV is stored in a rotated basis, which spreads outliers. The rotation is its own inverse."""
@@ -135,3 +153,29 @@ class ReferenceBackend:
         scale = np.abs(x).max(axis=-1, keepdims=True) / ((1 << (self._kv_bits - 1)) - 1)
         rounded: Floats = np.rint(x / np.maximum(scale, 1e-30)) * scale
         return rounded
+
+
+def _swiglu(gate: Floats, up: Floats) -> Floats:
+    gated: Floats = gate / (1 + np.exp(-gate)) * up
+    return gated
+
+
+def _route(experts: Experts, logits: Floats, bias: Floats) -> Floats:
+    """[row, expert] weights, which are zero for the experts that a row does not use."""
+    if experts.scoring == "sigmoid":
+        scores = 1 / (1 + np.exp(-logits))
+    else:
+        scores = np.exp(logits - logits.max(axis=1, keepdims=True))
+        scores /= scores.sum(axis=1, keepdims=True)
+    merits = scores + bias
+    grouped = merits.reshape(len(merits), experts.groups, experts.count // experts.groups)
+    grouped[~_among_best(np.sort(grouped)[..., -2:].sum(axis=-1), experts.chosen_groups)] = -np.inf
+    shares: Floats = scores * _among_best(merits, experts.chosen)
+    if experts.normalized:
+        shares /= shares.sum(axis=1, keepdims=True) + 1e-20
+    return shares * experts.scale
+
+
+def _among_best(scores: Floats, count: int) -> NDArray[np.bool_]:
+    """Of equals, the first wins."""
+    return np.argsort(-scores, kind="stable").argsort() < count

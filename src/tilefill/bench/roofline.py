@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tilefill import _native, host
 from tilefill.backends.base import kv_page_bytes
 from tilefill.backends.cpu import chosen_kernel
-from tilefill.graph.ops import Attention, Gated, Head, KeepQueried, Project
+from tilefill.graph.ops import Attention, Gated, Head, KeepQueried, Mixture, Project
 from tilefill.loading.runtime import Runtime
 from tilefill.step import PAGE_SLOTS
 
@@ -63,6 +63,11 @@ def profile_ops(
             name = "head" if isinstance(op, Head) else "+".join(matrix.rpartition(".")[2] for matrix in op.matrices)
             k, n = tensors[op.matrices[0]].shape[1], sum(tensors[matrix].shape[0] for matrix in op.matrices)
             products, size = k * n, active_passes * sum(len(tensors[matrix].data) for matrix in op.matrices)
+        elif isinstance(op, Mixture) and (experts := spec.experts):
+            name, k, n = "experts", spec.width, 3 * experts.chosen * experts.width
+            # The share of experts that some row uses, if rows choose them evenly.
+            used = 1 - (1 - experts.chosen / experts.count) ** (pass_rows / active_passes)
+            products, size = k * n, used * active_passes * sum(len(tensors[matrix].data) for matrix in op.matrices)
         elif isinstance(op, Attention):
             name, k, n = "attention", spec.head_dim, round(min(context, op.window or context))
             products = 2 * spec.heads * k * n

@@ -80,8 +80,8 @@ def run_suite(runtime: Runtime, plan: Plan) -> dict[str, Any]:
 
 @contextmanager
 def _peer_model(runtime: Runtime, plan: Plan) -> Iterator[Path | None]:
-    if plan.peer is None or plan.peer_model:
-        yield plan.peer_model
+    if plan.peer is None or plan.peer_model or runtime.source.gguf:
+        yield plan.peer_model or runtime.source.gguf
         return
     from tilefill.bench.stand_in import write_stand_in
 
@@ -117,7 +117,7 @@ def _time_passes(
             "samples_s": peer.seconds,
             "build": peer.build,
             "weight_bytes": peer.model_bytes,
-            "weights": "real" if plan.peer_model else "random",
+            "weights": "real" if plan.peer_model or runtime.source.gguf else "random",
         }
     return row, sorted(samples, key=lambda sample: sample.seconds)[len(samples) // 2]
 

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilefill.checkpoint.recipe import packed_size
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
 from tilefill.files import cache_root, read_json
 from tilefill.graph.spec import ModelSpec
@@ -68,8 +69,7 @@ def write_packed(
     bands: Iterable[tuple[str, Bytes]],
 ) -> None:
     """`bands` streams each tensor's bytes in turn, so that memory stays small whatever the model's size."""
-    shapes = spec.tensor_shapes()
-    total = sum(formats[name].packed_bytes(shape) for name, shape in shapes.items())
+    total = packed_size(spec, formats)
     if total > (free := shutil.disk_usage(folder).free):
         raise OSError(errno.ENOSPC, f"the weights take {size_text(total)} and {size_text(free)} is free")
     entries: dict[str, dict[str, Any]] = {}

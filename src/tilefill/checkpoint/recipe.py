@@ -1,5 +1,7 @@
 """Which tile format each tensor gets."""
 
+from collections.abc import Mapping
+
 from tilefill.graph.spec import ModelSpec
 from tilefill.tiles.formats import FORMATS, Format
 
@@ -15,14 +17,20 @@ def resolve_quant(quant: str, spec: ModelSpec) -> str:
     return ("q8" if spec.parameters < 10**9 else "q4") if quant == "auto" else quant
 
 
+def _stays_exact(spec: ModelSpec, name: str, shape: tuple[int, ...]) -> bool:
+    """Vectors, routers and reward heads are tiny, and a small error in them changes much."""
+    return len(shape) == 1 or name.endswith(".router") or (name == "head" and spec.labels > 0)
+
+
 def formats_for(spec: ModelSpec, quant: str) -> dict[str, Format]:
     shapes = spec.tensor_shapes()
-    formats = {name: FORMATS["f32" if len(shape) == 1 else quant] for name, shape in shapes.items()}
+    formats = {name: FORMATS["f32" if _stays_exact(spec, name, shape) else quant] for name, shape in shapes.items()}
     if quant != "q4":
         return formats
     coarse, fine = FORMATS["q4"], FORMATS["q6"]
-    formats["embed" if spec.tied_head else "head"] = fine
-    spare = _SPARE_BYTES * sum(formats[name].packed_bytes(shape) for name, shape in shapes.items())
+    if not spec.labels:
+        formats["embed" if spec.tied_head else "head"] = fine
+    spare = _SPARE_BYTES * packed_size(spec, formats)
     for names in _by_sensitivity(spec):
         extra = sum(fine.packed_bytes(shapes[name]) - coarse.packed_bytes(shapes[name]) for name in names)
         if extra <= spare:
@@ -36,9 +44,8 @@ def _by_sensitivity(spec: ModelSpec) -> list[list[str]]:
     layers = range(spec.layers)
     outside_in = sorted(layers, key=lambda layer: (min(layer, spec.layers - 1 - layer), -layer))
     values, keys = ([f"layers.{layer}.{name}" for layer in layers] for name in "vk")
-    return [values, keys, *([f"layers.{layer}.down"] for layer in outside_in)]
+    return [values, keys, *([f"layers.{layer}.down"] for layer in outside_in if not spec.experts_in(layer))]
 
 
-def packed_size(spec: ModelSpec, quant: str) -> int:
-    shapes = spec.tensor_shapes()
-    return sum(format.packed_bytes(shapes[name]) for name, format in formats_for(spec, quant).items())
+def packed_size(spec: ModelSpec, formats: Mapping[str, Format]) -> int:
+    return sum(formats[name].packed_bytes(shape) for name, shape in spec.tensor_shapes().items())

@@ -1,6 +1,7 @@
 """The group of commands, and how each way of ending becomes an exit status."""
 
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 
@@ -16,8 +17,9 @@ from tilefill.errors import (
     TilefillError,
     UnsupportedModel,
 )
+from tilefill.progress import notice
 
-COMMANDS = ("run", "bench", "eval", "pack", "info", "devices")
+COMMANDS = ("run", "bench", "eval", "pack", "pull", "list", "rm", "info", "devices")
 """Each is a module of this package that exports `command`."""
 
 _FAILED, _BAD_INPUT = 1, 2
@@ -62,7 +64,8 @@ def execute(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     # Click's own `main` prints usage errors on several lines and reports Ctrl-C as a failure.
     try:
-        with app.make_context("tilefill", list(arguments) or ["--help"]) as context:
+        with warnings.catch_warnings(), app.make_context("tilefill", list(arguments) or ["--help"]) as context:
+            warnings.showwarning = lambda message, *_where, **_more: notice(f"Warning: {message}")
             app.invoke(context)
         sys.stdout.flush()
     except click.exceptions.Exit as ending:

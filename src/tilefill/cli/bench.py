@@ -32,7 +32,7 @@ def _lengths(text: str) -> tuple[int, ...]:
 @click.option("-d", "--depth", type=click.IntRange(0), default=0, help="Tokens of context before pp and tg.")
 @click.option("-r", "--repeats", type=click.IntRange(1), default=3, help="Each figure is a median. Default: 3.")
 @click.option("--peer", metavar="LLAMA_BENCH", help="Time llama.cpp's llama-bench on the same tests.")
-@click.option("--peer-model", type=_FILE, help="The peer's GGUF. Default: this model's shape with random weights.")
+@click.option("--peer-model", type=_FILE, help="The peer's GGUF. Default: MODEL if GGUF, else a random twin.")
 @click.option("--power-command", metavar="CMD", help="A shell command that prints watts, for joules per token.")
 @click.option("--plot", "picture", type=click.Path(path_type=Path), help="Draw row costs and the roofline.")
 @load_options

@@ -17,7 +17,6 @@ from tilefill.evaluate.perplexity import DEFAULT_WINDOW, check_scorable, perplex
 from tilefill.evaluate.tasks import PLACEHOLDER, Exam, read_exam
 from tilefill.files import read_text
 from tilefill.loading.runtime import LoadOptions, start
-from tilefill.loading.sources import open_source
 from tilefill.model.model import Model
 from tilefill.model.options import OptionKeywords, Options
 
@@ -79,7 +78,7 @@ def _refuse_any(flags: dict[str, Any], mode: str) -> None:
 
 def _report_perplexity(name: str, load: LoadOptions, file: Path, chunks: int | None, as_json: bool) -> None:
     text, window = read_text(file), load.context or DEFAULT_WINDOW
-    check_scorable(open_source(name, load.quant, load.adapter).spec, window)
+    check_scorable(load.open(name).spec, window)
     runtime = start(name, replace(load, context=window))
     with Model(runtime):
         score = perplexity(runtime, text, window, chunks)

@@ -9,7 +9,7 @@ from tilefill.backends.base import kv_page_bytes
 from tilefill.cli.options import json_option, load_options
 from tilefill.cli.output import print_facts, print_json
 from tilefill.loading.runtime import LoadOptions, start
-from tilefill.loading.sources import Source, open_source
+from tilefill.loading.source import Source
 from tilefill.model.model import Model
 from tilefill.progress import notice, size_text
 from tilefill.step import pages_for
@@ -25,9 +25,9 @@ _SIZES = ("layers", "width", "heads", "kv_heads", "head_dim", "ffn_width", "voca
 def command(name: str, save_profile: Path | None, as_json: bool, load: LoadOptions) -> None:
     """Describe a model and the memory that it needs.
 
-    Only configs are read, and no weights are fetched, unless --save-profile is given.
+    Only configs are read, and no weights are fetched, unless the model is GGUF or --save-profile is given.
     """
-    fields = _fields(open_source(name, load.quant, load.adapter), load)
+    fields = _fields(load.open(name), load)
     if save_profile is not None:
         runtime = start(name, load)
         with Model(runtime):
@@ -44,7 +44,10 @@ def _fields(source: Source, load: LoadOptions) -> dict[str, Any]:
     return {
         "model": source.name,
         "family": spec.family,
-        "decoding": "diffusion" if spec.diffusion else "left-to-right",
+        "decoding": "diffusion" if spec.diffusion else "none" if spec.labels else "left-to-right",
+        "attention": spec.diffusion.attention if spec.diffusion else "causal",
+        "variant": spec.variant or None,
+        "experts": spec.experts and {"count": spec.experts.count, "chosen": spec.experts.chosen},
         "parameters": spec.parameters,
         **{size: getattr(spec, size) for size in _SIZES},
         "quant": source.quant,
@@ -59,11 +62,14 @@ def _fields(source: Source, load: LoadOptions) -> dict[str, Any]:
 def _in_words(fields: dict[str, Any]) -> dict[str, object]:
     return {
         "Model": fields["model"],
-        "Family": fields["family"],
-        "Decoding": fields["decoding"],
+        "Family": fields["family"] + (f" ({fields['variant']})" if fields["variant"] else ""),
+        "Decoding": "{decoding}; attention: {attention}".format_map(fields),
         "Parameters": f"{fields['parameters']:,}",
         "Layers": "{layers}, of width {width} and feed-forward width {ffn_width}".format_map(fields),
         "Heads": "{heads} for queries and {kv_heads} for keys and values, of size {head_dim}".format_map(fields),
+        **(
+            {"Experts": "{chosen} of {count} for each token".format_map(fields["experts"])} if fields["experts"] else {}
+        ),
         "Vocabulary": fields["vocab"],
         "Context": "{context} tokens (at most {max_context})".format_map(fields),
         "Weights": f"{size_text(fields['weight_bytes'])} at {fields['quant']}",

@@ -19,7 +19,6 @@ from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
 from tilefill.loading.runtime import DEVICES, LoadOptions
-from tilefill.loading.sources import open_source
 from tilefill.model.options import OptionKeywords, Options
 
 Callback = Callable[..., None]
@@ -72,6 +71,7 @@ _LOAD: Flags = {
     "cost_profile": ("--cost-profile", _text("FILE", "Plan with a saved cost table instead of this device's.")),
     "threads": ("-t --threads", _whole("Default: one for each fast core.")),
     "adapter": ("--adapter", _text("NAME", "A LoRA adapter to merge: a folder or a hub id.")),
+    "variant": ("--variant", _text("NAME", "Which of a family's look-alikes this is, if its name does not say.")),
     "trace": ("--trace", _text("FILE", "Record every pass as JSON Lines.")),
 }
 
@@ -102,6 +102,8 @@ _DECODER: Flags = {
     "refresh": ("--refresh", _whole("Diffusion: rerun a cached row after N neighbours settle. 0 for never.")),
     "cache": ("--diffusion-cache", _choice(get_args(Cache), "Diffusion: which keys and values passes reuse.")),
     "order": ("--order", _choice(get_args(Order), "Diffusion: which positions are committed first.")),
+    "quota": ("--quota", _whole("Diffusion: the fewest masks that a pass commits. Default: 1.")),
+    "edit_threshold": ("--edit-threshold", _real("Block diffusion: replace a token by one this probable. 1: never.")),
     "file": ("--decoder", _text("FILE.py:NAME", "Run your own decoder. This executes the file.")),
 }
 
@@ -124,14 +126,15 @@ def _decoder(file: str | None = None, **given: Any) -> Decoder | None:
 
 def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
-    needs_diffusion = "--suffix" if infills else "the diffusion options" if isinstance(decoder, Diffusion) else None
-    if needs_diffusion and open_source(name, load.quant, load.adapter).spec.diffusion is None:
-        raise InvalidOption(f"{name} decodes left to right; drop {needs_diffusion}, or try demo-diffusion")
+    if infills and not load.open(name).spec.sees_ahead:
+        raise InvalidOption(f"{name} cannot see the text after a gap; drop --suffix, or try demo-diffusion")
+    if isinstance(decoder, Diffusion) and load.open(name).spec.diffusion is None:
+        raise InvalidOption(f"{name} decodes left to right; drop the diffusion options, or try demo-diffusion")
 
 
 load_options = _group("load", _LOAD, LoadOptions)
 """Gives `load: LoadOptions`."""
-packing_options = _group("load", {name: _LOAD[name] for name in ("quant", "threads", "adapter")}, LoadOptions)
+packing_options = _group("load", {key: _LOAD[key] for key in ("quant", "threads", "adapter", "variant")}, LoadOptions)
 """Gives `load: LoadOptions`, from the flags that matter to packing."""
 generation_options = _group("generation", _GENERATION, _generation)
 """Gives `generation: OptionKeywords`, which holds only the flags that were given."""

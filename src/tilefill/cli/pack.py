@@ -9,7 +9,6 @@ from tilefill.cli.options import packing_options
 from tilefill.cli.prompts import prompt_from_file
 from tilefill.loading.packing import pack_folder
 from tilefill.loading.runtime import LoadOptions
-from tilefill.loading.sources import open_source
 from tilefill.progress import notice, size_text
 
 
@@ -21,6 +20,6 @@ from tilefill.progress import notice, size_text
 def command(name: str, output: Path, calibrate: Path | None, load: LoadOptions) -> None:
     """Write a self-contained quantized folder to copy to a device."""
     text = None if calibrate is None else prompt_from_file(calibrate)
-    source = open_source(name, load.quant, load.adapter)
+    source = load.open(name)
     pack_folder(source, output, load.threads or host.default_threads(), text)
     notice(f"Packed {source.name} to {source.quant} in {output}: {size_text(source.weight_bytes)}.")

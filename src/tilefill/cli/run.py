@@ -42,8 +42,8 @@ def command(
 ) -> None:
     """Answer a prompt, or chat.
 
-    MODEL is a folder, a hub id such as org/name, or demo-diffusion. The prompt comes from -p, -f or piped input;
-    with none of them, a chat starts.
+    MODEL is a folder, a GGUF file, a hub id such as org/name[:QUANT], or demo-diffusion. The prompt comes from -p, -f
+    or piped input; with none of them, a chat starts.
     """
     raw_flag = "--suffix" if suffix is not None else "--raw" if generation.get("raw") else None
     if raw_flag and system is not None:

@@ -134,8 +134,8 @@ class Engine:
         for job, work in pending:
             batch = batches[path := int(bool(self.side and work.step.sparse))]
             room = self.pass_rows - len(batch.tokens)
-            rows = min(room, work.remaining) if work.is_causal else work.remaining
-            if job.finished or (batch.tokens and not 0 < rows <= room):
+            rows = work.next_chunk(room)
+            if job.finished or (batch.tokens and rows > room):
                 continue
             try:
                 self.pool.make_writable(work.sequence, work.slots[work.done : work.done + rows])

@@ -81,10 +81,10 @@ class Job:
 
     def _begin(self, step: Step, cache: PrefixCache, vocab: int) -> Work:
         work = Work(step, self._sequences[step.sequence], vocab)
-        if self._use_prefix_cache and work.is_causal and work.sequence.length == 0:
+        if self._use_prefix_cache and work.extends_prefix and work.sequence.length == 0:
             # A row with a query has to run, and so does at least one row.
             skippable = work.queries[0].row if work.queries else work.rows - 1
-            work.sequence = self._sequences[step.sequence] = cache.recall(work.tokens[:skippable])
+            work.sequence = self._sequences[step.sequence] = cache.recall(work.prefix_part(0, skippable))
             work.done = work.sequence.length
             self.cached_tokens += work.done
         return work

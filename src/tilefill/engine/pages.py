@@ -14,8 +14,18 @@ class KvSequence:
     pages: list[int] = field(default_factory=list)
     length: int = 0
     """Slots below this have been written."""
-    causal_tokens: list[int] = field(default_factory=list)
-    """The leading tokens whose KV depends on nothing after them, so that another request can reuse it."""
+    prefix: list[tuple[int, int]] = field(default_factory=list)
+    """The leading tokens, with how far each saw. Their KV depends on nothing after them, so others can reuse it."""
+
+    def closed_length(self, limit: int) -> int:
+        """The longest part of the prefix, up to `limit`, in which no row saw past its end."""
+        length = min(limit, len(self.prefix))
+        while length and self.prefix[length - 1][1] != length:
+            length -= 1
+        return length
+
+    def end_prefix_before(self, slot: int) -> None:
+        del self.prefix[self.closed_length(slot) :]
 
 
 class KvMemory(Protocol):
@@ -41,13 +51,13 @@ class PagePool:
     def fork(self, source: KvSequence) -> KvSequence:
         for page in source.pages:
             self._references[page] += 1
-        return KvSequence(list(source.pages), source.length, list(source.causal_tokens))
+        return KvSequence(list(source.pages), source.length, list(source.prefix))
 
     def truncate(self, sequence: KvSequence, length: int) -> None:
         while len(sequence.pages) > pages_for(length):
             self._release(sequence.pages.pop())
         sequence.length = min(sequence.length, length)
-        del sequence.causal_tokens[length:]
+        sequence.end_prefix_before(length)
 
     def make_writable(self, sequence: KvSequence, slots: Iterable[int]) -> None:
         """Give the sequence pages of its own for these slots."""
@@ -62,7 +72,7 @@ class PagePool:
 
     def move(self, sequence: KvSequence, source: int, slot: int) -> None:
         self.make_writable(sequence, [slot])
-        del sequence.causal_tokens[slot:]
+        sequence.end_prefix_before(slot)
         self._memory.copy_slot(
             *(sequence.pages[at // PAGE_SLOTS] * PAGE_SLOTS + at % PAGE_SLOTS for at in (source, slot))
         )

@@ -5,15 +5,16 @@ from collections.abc import Sequence
 from tilefill.engine.pages import KvSequence, PagePool
 
 _MAX_ENTRIES = 32
+Prefix = Sequence[tuple[int, int]]
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def _common_length(first: Prefix, second: Prefix) -> int:
     pairs = enumerate(zip(first, second, strict=False))
     return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 class PrefixCache:
-    """Entries are forks, matched by their tokens. Copy-on-write keeps them unchanged."""
+    """Entries are forks, matched by their tokens and how far each saw. Copy-on-write keeps them unchanged."""
 
     def __init__(self, pool: PagePool, max_pages: int) -> None:
         self._pool, self._max_pages = pool, max_pages
@@ -21,19 +22,19 @@ class PrefixCache:
         pool.reclaim = self.evict
 
     def remember(self, sequence: KvSequence) -> None:
-        if not (tokens := sequence.causal_tokens):
+        if not (prefix := sequence.prefix):
             return
         entry = self._pool.fork(sequence)
-        self._pool.truncate(entry, len(tokens))
-        for outgrown in [old for old in self._entries if old.causal_tokens == tokens[: old.length]]:
+        self._pool.truncate(entry, len(prefix))
+        for outgrown in [old for old in self._entries if old.prefix == prefix[: old.length]]:
             self._drop(outgrown)
         self._entries.append(entry)
         while len(self._entries) > _MAX_ENTRIES or self._pages_held() > self._max_pages:
             self.evict()
 
-    def recall(self, tokens: Sequence[int]) -> KvSequence:
-        """A new sequence with the longest known prefix of these tokens, which may be empty."""
-        lengths = [_common_length(entry.causal_tokens, tokens) for entry in self._entries]
+    def recall(self, prefix: Prefix) -> KvSequence:
+        """A new sequence with the longest known part of this prefix, which may be empty."""
+        lengths = [entry.closed_length(_common_length(entry.prefix, prefix)) for entry in self._entries]
         if not any(lengths):
             return KvSequence()
         self._entries.append(self._entries.pop(lengths.index(max(lengths))))

@@ -1,9 +1,9 @@
 """A decoder's step on its way through one or more passes."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from numbers import Integral
-from operator import index
+from operator import index, lt
 from typing import Any
 
 from tilefill.backends.base import Batch
@@ -15,7 +15,7 @@ _MAX_POSITION = 1 << 25
 
 
 class Work:
-    """Only a causal step that extends its sequence can be cut into chunks, or served from the prefix cache."""
+    """Only a causal or block-causal step that extends its sequence can be chunked, or served from the prefix cache."""
 
     def __init__(self, step: Step, sequence: KvSequence, vocab: int) -> None:
         """Checks everything that a back end could refuse, because a refusal there fails every request in the pass."""
@@ -39,11 +39,15 @@ class Work:
             problem = f"its fields have the wrong types ({error})"
         if problem:
             raise InvalidOption(f"the decoder yielded a bad step: {problem}; see docs/decoders.md")
-        self.is_causal = (
-            step.visible is None
+        start = self.positions[0]
+        self.extends_prefix = (
+            not isinstance(step.visible, Integral)
             and not self.substitutes
-            and self.positions[0] <= len(sequence.causal_tokens)
-            and self.slots == self.positions == list(range(self.positions[0], self.positions[0] + self.rows))
+            and sequence.closed_length(start) == start
+            and self.slots == self.positions == list(range(start, start + self.rows))
+            and self.visible == sorted(self.visible)
+            and self.visible[-1] == start + self.rows
+            and all(map(lt, self.positions, self.visible))
         )
 
     @property
@@ -54,11 +58,22 @@ class Work:
     def remaining(self) -> int:
         return self.rows - self.done
 
+    def next_chunk(self, room: int) -> int:
+        """The most rows that can run together within `room`, or else the fewest that can run at all."""
+        if not self.extends_prefix or self.remaining <= room:
+            return self.remaining
+        ends = (row + 1 - self.done for row in range(self.done, self.rows) if self.visible[row] == self.slots[row] + 1)
+        first = next(ends)
+        return max([first, *takewhile(lambda count: count <= room, ends)])
+
+    def prefix_part(self, start: int, end: int) -> list[tuple[int, int]]:
+        return list(zip(self.tokens[start:end], self.visible[start:end], strict=True))
+
     def add_to(self, batch: Batch, count: int) -> int:
         """Append the next `count` rows, and return how many queries came with them."""
         start, end, shift = self.done, self.done + count, len(batch.tokens) - self.done
         # Forgotten before the pass, which may be interrupted after it has overwritten these slots.
-        del self.sequence.causal_tokens[min(self.slots[start:end]) :]
+        self.sequence.end_prefix_before(min(self.slots[start:end]))
         batch.tokens += self.tokens[start:end]
         batch.positions += self.positions[start:end]
         batch.slots += self.slots[start:end]
@@ -73,8 +88,8 @@ class Work:
     def record(self, count: int, answers: list[Answer]) -> None:
         """Note that the next `count` rows have run."""
         start, end, sequence = self.done, self.done + count, self.sequence
-        if self.is_causal:
-            sequence.causal_tokens += self.tokens[start:end]
+        if self.extends_prefix:
+            sequence.prefix += self.prefix_part(start, end)
         sequence.length = max(sequence.length, max(self.slots[start:end]) + 1)
         self.answers += answers
         self.done = end

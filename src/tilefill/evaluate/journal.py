@@ -93,11 +93,18 @@ class Journal:
         if header.get("tasks") != self._header["tasks"]:
             raise InvalidOption(f"{path} holds answers to other tasks; use the same --tasks, or {_START_AFRESH}")
         for key in now | then:
-            if now.get(key) != then.get(key):
+            if _set_part(now.get(key)) != _set_part(then.get(key)):
                 raise InvalidOption(
                     f"{path} was made with {key} {json.dumps(then.get(key))}, not {json.dumps(now.get(key))}; "
                     f"use the same settings, or {_START_AFRESH}"
                 )
+
+
+def _set_part(setting: Any) -> Any:
+    """Without unset keywords, so that one added since the file was written is no difference."""
+    if not isinstance(setting, dict):
+        return setting
+    return {key: _set_part(value) for key, value in setting.items() if value is not None}
 
 
 def _line(record: Mapping[str, Any]) -> bytes:

@@ -27,6 +27,7 @@ class Perplexity:
 
 
 def check_scorable(spec: ModelSpec, window: int) -> None:
+    spec.require_language_model()
     if spec.diffusion:
         raise InvalidOption("a diffusion model does not predict left to right, so it has no perplexity; use --tasks")
     whole_number("the window (-c)", window, 3, spec.max_context)  # a smaller one scores no token
@@ -63,6 +64,6 @@ def _second_half_losses(runtime: Runtime, tokens: list[int]) -> list[float]:
         tokens = [tokenizer.bos_token, *tokens[1:]]  # it replaces the first token, so the window keeps its size
     queries = [Query(row, target=tokens[row + 1]) for row in range(len(tokens) // 2, len(tokens) - 1)]
     answers: list[Answer] = []
-    scoring = score(tokens[:-1], queries, full_attention=False, answers=answers)
+    scoring = score(tokens[:-1], queries, runtime.spec, answers)
     runtime.engine.run(Job(scoring, pages_for(len(tokens)), use_prefix_cache=False))
     return [-answer.target_logprob for answer in answers]

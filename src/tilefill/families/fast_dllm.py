@@ -18,6 +18,7 @@ def describe(config: Config, generation: Config) -> ModelSpec:
         shifted=True,
         block=config.integer("bd_size", 32),
         tempered=True,
+        raw_when_greedy=True,
         attention="blocks",
         blocks_from_start=True,
         sub_block=8,

@@ -6,7 +6,7 @@ Ops name their weights and the buffers that they read and write. A buffer holds 
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tilefill.graph.spec import ModelSpec
+from tilefill.graph.spec import Experts, ModelSpec
 
 
 class Embed(NamedTuple):
@@ -33,6 +33,7 @@ class Attention(NamedTuple):
     query_norm: str | None
     key_norm: str | None
     window: int
+    rotates: bool
     output: str
 
 
@@ -43,6 +44,16 @@ class Gated(NamedTuple):
     norm: str
     matrices: tuple[str, str]
     output: str
+
+
+class Mixture(NamedTuple):
+    """buffer += the weighted networks of the experts that the router chooses for each row of norm(buffer)."""
+
+    buffer: str
+    norm: str
+    bias: str | None
+    matrices: tuple[str, str, str, str]
+    """The router, and the experts' stacked gate, up and down."""
 
 
 class KeepQueried(NamedTuple):
@@ -59,7 +70,7 @@ class Head(NamedTuple):
     matrices: tuple[str]
 
 
-Op = Embed | Project | Attention | Gated | KeepQueried | Head
+Op = Embed | Project | Attention | Gated | Mixture | KeepQueried | Head
 
 
 @dataclass(frozen=True)
@@ -78,8 +89,11 @@ def lower(spec: ModelSpec) -> Graph:
         "residual": spec.width,
         "qkv": (spec.heads + 2 * spec.kv_heads) * spec.head_dim,
         "attended": spec.heads * spec.head_dim,
-        "hidden": spec.ffn_width,
     }
+    if not spec.experts_in(0):
+        widths["hidden"] = spec.ffn_width
+    if spec.experts and spec.experts.shared_width:
+        widths["shared_hidden"] = spec.experts.shared_width
     return Graph(spec, widths, tuple(ops))
 
 
@@ -87,11 +101,23 @@ def _layer(spec: ModelSpec, layer: int) -> list[Op]:
     at = f"layers.{layer}."
     biases = (at + "q_bias", at + "k_bias", at + "v_bias") if spec.qkv_bias else ()
     query_norm, key_norm = (at + "q_norm", at + "k_norm") if spec.qk_norm else (None, None)
+    window = spec.windows[layer] if spec.windows else 0
     return [
         Project("residual", at + "attn_norm", (at + "q", at + "k", at + "v"), biases, "qkv"),
-        Attention("qkv", layer, query_norm, key_norm, spec.windows[layer] if spec.windows else 0, "attended"),
+        Attention("qkv", layer, query_norm, key_norm, window, layer not in spec.unrotated_layers, "attended"),
         *([KeepQueried(("residual", "attended"))] if layer == spec.layers - 1 else []),
         Project("attended", None, (at + "o",), (), "residual", accumulate=True),
-        Gated("residual", at + "ffn_norm", (at + "gate", at + "up"), "hidden"),
-        Project("hidden", None, (at + "down",), (), "residual", accumulate=True),
+        *_feed_forward(at, spec.experts_in(layer)),
     ]
+
+
+def _feed_forward(at: str, experts: Experts | None) -> list[Op]:
+    kind, norm = "shared_" if experts else "", at + "ffn_norm"
+    inward = Gated("residual", norm, (f"{at}{kind}gate", f"{at}{kind}up"), f"{kind}hidden")
+    outward = Project(inward.output, None, (f"{at}{kind}down",), (), "residual", accumulate=True)
+    if experts is None:
+        return [inward, outward]
+    matrices = (at + "router", at + "expert_gate", at + "expert_up", at + "expert_down")
+    mixture = Mixture("residual", norm, at + "router_bias" if experts.biased else None, matrices)
+    # The shared expert reads the residual before the mixture adds to it.
+    return [inward, mixture, outward] if experts.shared_width else [mixture]

@@ -7,6 +7,8 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tilefill.errors import InvalidOption
+
 Order = Literal["confidence", "entropy", "margin", "random"]
 Shapes = dict[str, tuple[int, ...]]
 
@@ -25,6 +27,8 @@ class DiffusionRules:
     """How a fixed number of steps shares out the masks: evenly (LLaDA), or by falling time (Dream)."""
     tempered: bool = False
     """Confidence is taken after temperature and filters (Dream), not from the raw logits (LLaDA)."""
+    raw_when_greedy: bool = False
+    """Even so, filters are ignored at temperature 0."""
     default_max_tokens: int = 256
     """Under full attention, where it sizes the canvas."""
     tail: int | None = None
@@ -114,6 +118,15 @@ class ModelSpec:
     @property
     def head_outputs(self) -> int:
         return self.labels or self.vocab
+
+    @property
+    def sees_ahead(self) -> bool:
+        """Every row sees the whole canvas."""
+        return self.diffusion is not None and self.diffusion.attention == "full"
+
+    def require_language_model(self) -> None:
+        if self.labels:
+            raise InvalidOption("this is a reward model, which scores text and writes none; read it with logits()")
 
     def experts_in(self, layer: int) -> Experts | None:
         return self.experts if self.experts and layer >= self.experts.dense_layers else None

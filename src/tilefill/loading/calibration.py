@@ -13,9 +13,9 @@ from tilefill.backends.base import Batch
 from tilefill.backends.reference import ReferenceBackend
 from tilefill.checkpoint.bands import bands_of
 from tilefill.errors import InvalidOption
-from tilefill.graph.ops import Embed, Gated, Head, KeepQueried, Project, lower
+from tilefill.graph.ops import Embed, Gated, Head, KeepQueried, Mixture, Project, lower
 from tilefill.graph.spec import ModelSpec
-from tilefill.loading.sources import Reader
+from tilefill.loading.source import Reader
 from tilefill.step import pages_for
 from tilefill.tiles.compensate import Compensator
 from tilefill.tiles.formats import Format
@@ -36,11 +36,10 @@ def calibration_batches(spec: ModelSpec, tokens: Sequence[int]) -> list[Batch]:
         )
     random, positions, batches = np.random.default_rng(0), list(range(_WINDOW)), []
     for start in np.linspace(0, len(tokens) - _WINDOW, min(_MAX_WINDOWS, len(tokens) // _WINDOW), dtype=int):
-        window, visible = np.array(tokens[start : start + _WINDOW]), [position + 1 for position in positions]
+        window, visible = np.array(tokens[start : start + _WINDOW]), spec.reach(_WINDOW)
         if spec.diffusion:
             answer = window[_WINDOW // 2 :]
             answer[random.random(len(answer)) < random.random()] = spec.diffusion.mask_token
-            visible = [_WINDOW] * _WINDOW
         table = list(range(pages_for(_WINDOW)))
         batches.append(Batch(window.tolist(), positions, positions, visible, [0] * _WINDOW, [table]))
     return batches
@@ -59,13 +58,16 @@ def calibrated_bands(
     for op in graph.ops:
         if isinstance(op, KeepQueried) or (isinstance(op, Head) and spec.tied_head):
             continue  # Every row counts here; and a tied head is the embedding, whose rows must each stay close.
-        compensator = None
+        compensators: dict[str, Compensator] = {}
         names: tuple[str, ...] = (op.table,) if isinstance(op, Embed) else ()
-        if isinstance(op, Project | Gated | Head):
-            names, inputs = op.matrices, (backend.norm(buffers[op.input], op.norm) for buffers in activations)
-            compensator = Compensator(reduce(np.add, (x.T @ x for x in inputs)))
+        if isinstance(op, Project | Gated | Mixture | Head):
+            names, source = op.matrices, op.buffer if isinstance(op, Mixture) else op.input
+            inputs = (backend.norm(buffers[source], op.norm) for buffers in activations)
+            # Each expert's down has inputs of its own, and too few rows to learn from.
+            fed = names[:-1] if isinstance(op, Mixture) else names
+            compensators = dict.fromkeys(fed, Compensator(reduce(np.add, (x.T @ x for x in inputs))))
         for name in names:
-            bands = list(_bands(name, shapes[name], formats[name], read, compensator))
+            bands = list(_bands(name, shapes[name], formats[name], read, compensators.get(name)))
             yield from ((name, band) for band in bands)
             if not isinstance(op, Head):
                 backend.weights[name] = unpack(Tensor(np.concatenate(bands), formats[name], shapes[name]))
@@ -82,4 +84,7 @@ def _bands(
 ) -> Iterator[Bytes]:
     for band in bands_of(shape, _BAND_WEIGHTS):
         weights = read(name, band)
-        yield pack_quantized(compensator.quantize(weights, format), format) if compensator else pack(weights, format)
+        if compensator and format.is_integer:
+            yield pack_quantized(compensator.quantize(weights, format), format)
+        else:
+            yield pack(weights, format)

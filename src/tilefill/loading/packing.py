@@ -1,18 +1,15 @@
 """Writes a self-contained packed folder, to copy to a device."""
 
 import os
-from collections.abc import Iterable
 from pathlib import Path
 
 from threadpoolctl import threadpool_limits
 
 from tilefill.checkpoint.packed import new_folder, write_packed
-from tilefill.checkpoint.recipe import formats_for
 from tilefill.errors import InvalidOption
 from tilefill.loading.calibration import calibrated_bands, calibration_batches
-from tilefill.loading.sources import RANDOM_ORIGIN, Source, rounded_bands
+from tilefill.loading.source import Bands, Source
 from tilefill.tiles.formats import FORMATS
-from tilefill.tiles.layout import Bytes
 
 
 def pack_folder(source: Source, target: Path, threads: int, calibration_text: str | None = None) -> None:
@@ -20,9 +17,8 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
         raise InvalidOption(f"{target} already exists; remove it, or name a new or empty folder")
     if target.resolve() == Path.cwd():  # it would be swapped for another, under the user's shell
         raise InvalidOption("cannot pack into the current folder; name a new folder inside it")
-    spec, tokenizer, formats = source.spec, source.tokenizer(), formats_for(source.spec, source.quant)
-    origin = Path(source.name).name
-    bands: Iterable[tuple[str, Bytes]]
+    spec, tokenizer, formats, origin = source.spec, source.tokenizer(), source.formats, source.origin
+    bands: Bands
     if calibration_text is not None:
         if source.reader is None:
             raise InvalidOption(f"{source.name} has no original weights to calibrate; name the model's checkpoint")
@@ -30,13 +26,8 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
             raise InvalidOption(f"{source.quant} has no rounding to calibrate; use --quant q4 or q8")
         batches = calibration_batches(spec, tokenizer.encode(calibration_text))
         origin, bands = f"{origin}, calibrated", calibrated_bands(spec, formats, source.reader(), batches)
-    elif source.reader:
-        bands = rounded_bands(spec, source.quant, source.reader(), threads)
     else:
-        packed = source.weights(threads)
-        tensors, origin = packed.tensors, RANDOM_ORIGIN if source.random_weights else packed.origin
-        formats = {name: tensor.format for name, tensor in tensors.items()}
-        bands = ((name, tensor.data) for name, tensor in tensors.items())
+        bands = source.bands(threads)
 
     target = target.resolve()
     with new_folder(target, target.with_name(f".{target.name}.{os.getpid()}.partial")) as folder:

@@ -4,10 +4,11 @@ import contextlib
 import hashlib
 import os
 import time
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tilefill import _native, host
+from tilefill import _native, families, host
 from tilefill.backends.base import KV_BITS, Backend, kv_page_bytes
 from tilefill.backends.cpu import CpuBackend, chosen_kernel
 from tilefill.backends.reference import ReferenceBackend
@@ -21,7 +22,8 @@ from tilefill.errors import InvalidOption, OutOfMemory, TilefillError
 from tilefill.files import cache_root
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import ModelSpec
-from tilefill.loading.sources import Name, Source, open_source
+from tilefill.loading.source import Name, Source
+from tilefill.loading.sources import open_source
 from tilefill.progress import size_text
 from tilefill.step import pages_for
 from tilefill.text.tokenizer import Tokenizer
@@ -43,6 +45,7 @@ class LoadOptions:
     threads: int | None = None
     adapter: Name | None = None
     trace: Name | None = None
+    variant: str | None = None
 
     def __post_init__(self) -> None:
         one_of("quant", self.quant, ("auto", *QUANTS))
@@ -55,6 +58,9 @@ class LoadOptions:
         for name in ("cost_profile", "adapter", "trace"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise InvalidOption(f"{name} is {getattr(self, name)!r:.40}; give a path")
+
+    def open(self, name: Name) -> Source:
+        return open_source(name, self.quant, self.adapter, self.variant)
 
     def context_for(self, spec: ModelSpec) -> int:
         if self.context is not None and self.context > spec.max_context:
@@ -87,7 +93,9 @@ def start(name: Name, options: LoadOptions) -> Runtime:
     given_cost = None if options.cost_profile is None else CostTable.load(Path(options.cost_profile))
     if options.device != "reference":
         chosen_kernel()
-    source = open_source(name, options.quant, options.adapter)
+    source = options.open(name)
+    for caveat in families.caveats(source.spec):
+        warnings.warn(caveat, stacklevel=3)
     context, threads = options.context_for(source.spec), int(options.threads or host.default_threads())
     pages = _affordable_pages(source, options, context)
     tokenizer, packed = source.tokenizer(), source.weights(threads)

@@ -1,8 +1,6 @@
-"""The kinds of thing that a model's name can stand for, behind one interface."""
+"""From a name to its Source: a packed folder, a shape, a GGUF model or a safetensors checkpoint."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -11,99 +9,92 @@ import numpy as np
 from tilefill import families
 from tilefill.checkpoint import recipe
 from tilefill.checkpoint.bands import packed_bands
-from tilefill.checkpoint.cache import cached_pack
-from tilefill.checkpoint.packed import MANIFEST, Packed, open_packed, read_manifest, write_packed
+from tilefill.checkpoint.gguf_choice import find_gguf
+from tilefill.checkpoint.packed import MANIFEST, open_packed, read_manifest
 from tilefill.checkpoint.source import Checkpoint, open_checkpoint
 from tilefill.errors import InvalidOption
 from tilefill.families.shapes import shape_spec
-from tilefill.graph.spec import ModelSpec
+from tilefill.loading.gguf_source import gguf_source
+from tilefill.loading.source import RANDOM_ORIGIN, Bands, CacheKey, Name, Reader, Source
 from tilefill.progress import notice, size_text
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.tiles.formats import Format
 from tilefill.tiles.layout import Bytes, pack
-from tilefill.tiles.quantize import Floats
 
-Name = str | os.PathLike[str]
-Reader = Callable[[str, slice], Floats]
-"""Reads some outputs of a tensor, by its neutral name."""
-RANDOM_ORIGIN = "random weights"
 _SHAPE_PREFIX = "shape:"
 
 
-@dataclass(frozen=True)
-class Source:
-    """A model whose weights have not been packed or mapped yet."""
-
-    name: str
-    spec: ModelSpec
-    quant: str
-    weight_bytes: int
-    tokenizer: Callable[[], Tokenizer]
-    weights: Callable[[int], Packed]
-    """Given a number of threads to pack with."""
-    reader: Callable[[], Reader] | None = None
-    """For the original weights, where there are any."""
-    random_weights: bool = False
-
-
-def open_source(name: Name, quant: str = "auto", adapter: Name | None = None) -> Source:
-    """Find a model and read its config. No weights are fetched until they are asked for."""
+def open_source(name: Name, quant: str = "auto", adapter: Name | None = None, variant: str | None = None) -> Source:
+    """Find a model and read its config. No weights are fetched until they are asked for, unless they hold it."""
     folder = Path(os.path.expanduser(name)) if isinstance(name, str | os.PathLike) else None  # noqa: PTH111
     # Unlike pathlib, os.path raises nothing for a name too long to be a path.
-    if folder and os.fspath(name) and os.path.exists(folder / MANIFEST):  # noqa: PTH110
-        source = _packed_source(os.fspath(name), folder, quant)
-    elif isinstance(name, str) and name.startswith(_SHAPE_PREFIX) and not os.path.exists(name):  # noqa: PTH110
-        source = _shape_source(name, quant)
-    else:
-        return _checkpoint_source(name, quant, adapter)
+    is_packed = folder and os.fspath(name) and os.path.exists(folder / MANIFEST)  # noqa: PTH110
+    is_shape = isinstance(name, str) and name.startswith(_SHAPE_PREFIX) and not os.path.exists(name)  # noqa: PTH110
+    choice = None if is_packed or is_shape else find_gguf(name)
+    if not (is_packed or is_shape or choice):
+        return _checkpoint_source(name, quant, adapter, variant)
     if adapter is not None:
         raise InvalidOption(f"{name} has no original weights to merge an adapter into; apply it to the checkpoint")
+    if choice:
+        source = gguf_source(choice, quant)
+    elif folder and is_packed:
+        source = _packed_source(os.fspath(name), folder, quant)
+    else:
+        source = _shape_source(os.fspath(name), quant)
+    if variant not in (None, source.spec.variant):
+        raise InvalidOption(f"{name} cannot be run as the variant {variant!r:.40}; drop variant (--variant)")
     return source
 
 
-def rounded_bands(spec: ModelSpec, quant: str, read: Reader, threads: int) -> Iterable[tuple[str, Bytes]]:
-    formats = recipe.formats_for(spec, quant)
-    return packed_bands(spec, lambda tensor, outputs: pack(read(tensor, outputs), formats[tensor]), threads)
-
-
-def _checkpoint_source(name: Name, quant: str, adapter: Name | None) -> Source:
-    configs = open_checkpoint(name, adapter, weights=False)
-    spec = families.describe(configs)
+def _checkpoint_source(name: Name, quant: str, adapter: Name | None, variant: str | None) -> Source:
+    checkpoint = open_checkpoint(name, adapter, weights=False)
+    spec = families.describe(checkpoint, variant)
     quant = recipe.resolve_quant(quant, spec)
-    size = recipe.packed_size(spec, quant)
+    formats = recipe.formats_for(spec, quant)
 
     def announce(_checkpoint: Checkpoint, download: int) -> None:
-        notice(f"Downloading {size_text(download)} for {configs.name}; packed to {quant} it takes {size_text(size)}.")
+        size = size_text(recipe.packed_size(spec, formats))
+        notice(f"Downloading {size_text(download)} for {checkpoint.name}; packed to {quant} it takes {size}.")
 
     @cache
-    def fetched() -> Checkpoint:
-        return open_checkpoint(name, adapter, before_download=announce)
-
     def reader() -> Reader:
-        return families.tensor_reader(fetched(), spec)
+        checkpoint.fetch(announce)
+        return families.tensor_reader(checkpoint, spec)
 
-    def weights(threads: int) -> Packed:
-        bands = rounded_bands(spec, quant, reader(), threads)
-        folders = os.pathsep.join(map(str, configs.folders))
-        return _cached(Path(configs.name).name or spec.family, folders, fetched().fingerprint(), spec, quant, bands)
+    def bands(threads: int) -> Bands:
+        read = reader()
+        return packed_bands(spec, lambda tensor, outputs: pack(read(tensor, outputs), formats[tensor]), threads)
 
-    return Source(configs.name, spec, quant, size, lambda: Tokenizer.from_folders(*configs.folders), weights, reader)
+    def fingerprint() -> str:
+        reader()
+        return checkpoint.fingerprint()
+
+    return Source(
+        checkpoint.name,
+        spec,
+        quant,
+        formats,
+        lambda: Tokenizer.from_folders(*checkpoint.folders),
+        bands,
+        CacheKey(checkpoint.folders, fingerprint),
+        Path(checkpoint.name).name,
+        reader,
+    )
 
 
 def _packed_source(name: str, folder: Path, quant: str) -> Source:
     manifest = read_manifest(folder)
     if quant not in ("auto", manifest.quant):
         raise InvalidOption(f"{name} is already packed to {manifest.quant}; drop quant, or pack its checkpoint again")
-    shapes = manifest.spec.tensor_shapes()
-    size = sum(format.packed_bytes(shapes[tensor]) for tensor, (format, _, _) in manifest.entries.items())
     return Source(
         name,
         manifest.spec,
         manifest.quant,
-        size,
+        {tensor: format for tensor, (format, _, _) in manifest.entries.items()},
         lambda: Tokenizer.from_folders(folder),
-        lambda _threads: open_packed(folder),
-        random_weights=manifest.origin == RANDOM_ORIGIN,
+        lambda _threads: [(tensor, packed.data) for tensor, packed in open_packed(folder).tensors.items()],
+        lambda: open_packed(folder),
+        manifest.origin,
     )
 
 
@@ -121,18 +112,10 @@ def _shape_source(name: str, quant: str) -> Source:
     def pack_band(tensor: str, outputs: slice) -> Bytes:
         return random_band((outputs.stop - outputs.start, *shapes[tensor][1:]), formats[tensor])
 
-    def weights(threads: int) -> Packed:
-        return _cached(name, name, RANDOM_ORIGIN, spec, quant, packed_bands(spec, pack_band, threads))
+    def bands(threads: int) -> Bands:
+        yield from packed_bands(spec, pack_band, threads)
+        random_band.cache_clear()
 
-    return Source(name, spec, quant, recipe.packed_size(spec, quant), Tokenizer.of_bytes, weights, random_weights=True)
-
-
-def _cached(
-    label: str, identity: str, fingerprint: str, spec: ModelSpec, quant: str, bands: Iterable[tuple[str, Bytes]]
-) -> Packed:
-    origin = f"{fingerprint} recipe {recipe.REVISION}"
-
-    def write(folder: Path) -> None:
-        write_packed(folder, spec, quant, origin, recipe.formats_for(spec, quant), bands)
-
-    return cached_pack(f"{label}-{quant}", f"{identity} {quant}", origin, write)
+    return Source(
+        name, spec, quant, formats, Tokenizer.of_bytes, bands, CacheKey((), lambda: RANDOM_ORIGIN), RANDOM_ORIGIN
+    )

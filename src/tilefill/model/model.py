@@ -11,7 +11,7 @@ from tilefill.decoding.scoring import score
 from tilefill.engine.job import Job
 from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
 from tilefill.loading.runtime import LoadOptions, Runtime, start
-from tilefill.loading.sources import Name
+from tilefill.loading.source import Name
 from tilefill.model.generation import Generation
 from tilefill.model.options import (
     OptionKeywords,
@@ -40,9 +40,10 @@ def load(
     threads: int | None = None,
     adapter: Name | None = None,
     trace: Name | None = None,
+    variant: str | None = None,
 ) -> "Model":
-    """Open a folder, a hub id, `demo-diffusion` or `shape:NAME`. docs/python.md describes the options."""
-    return Model(start(model, LoadOptions(quant, device, kv, context, cost_profile, threads, adapter, trace)))
+    """Open a folder, a GGUF file, a hub id, `demo-diffusion` or `shape:NAME`. docs/python.md describes the options."""
+    return Model(start(model, LoadOptions(quant, device, kv, context, cost_profile, threads, adapter, trace, variant)))
 
 
 class Model:
@@ -80,7 +81,7 @@ class Model:
         return last.result
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
-        """Raw, unshifted logits [n, vocab], under the model's own attention pattern."""
+        """Raw, unshifted logits [n, vocab], under the model's own attention pattern. A reward model's scores."""
         runtime = self._runtime
         tokens = checked_tokens(token_ids, runtime.spec.vocab)
         if len(tokens) > runtime.context:
@@ -88,9 +89,10 @@ class Model:
         answers: list[Answer] = []
         if tokens:
             queries = [Query(row, logits=True) for row in range(len(tokens))]
-            scoring = score(tokens, queries, runtime.spec.diffusion is not None, answers)
+            scoring = score(tokens, queries, runtime.spec, answers)
             runtime.engine.run(Job(scoring, pages_for(len(tokens)), use_prefix_cache=False))
-        return np.array([answer.logits for answer in answers], np.float32).reshape(len(tokens), runtime.spec.vocab)
+        rows = np.array([answer.logits for answer in answers], np.float32)
+        return rows.reshape(len(tokens), runtime.spec.head_outputs)
 
     def tokenize(self, text: str, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if not isinstance(text, str):

@@ -95,13 +95,15 @@ def checked_tokens(tokens: Any, vocab: int) -> list[int]:
 
 
 def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[int]:
-    tokenizer = runtime.tokenizer
+    tokenizer, variables = runtime.tokenizer, options.chat_template_kwargs
+    if runtime.spec.thinking_off:
+        variables = {"enable_thinking": False, **(variables or {})}
     if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
         raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
     if isinstance(prompt, str) and options.raw:
         tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
     elif isinstance(prompt, str):
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}], options.chat_template_kwargs)
+        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}], variables)
     elif not _is_list(prompt):
         raise InvalidOption(f"the prompt is {prompt!r:.40}; give a string, chat messages or token ids")
     elif len(prompt) == 0 or isinstance(prompt[0], Integral):
@@ -109,7 +111,7 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
     elif options.raw:
         raise InvalidOption("raw skips the chat template, which messages need; give a string, or drop raw")
     else:
-        tokens = tokenizer.encode_chat(prompt, options.chat_template_kwargs)  # type: ignore[arg-type]
+        tokens = tokenizer.encode_chat(prompt, variables)  # type: ignore[arg-type]
     if len(tokens) == 0:
         raise InvalidOption("the prompt is empty; give at least one token")
     return checked_tokens(tokens, runtime.spec.vocab)
@@ -122,14 +124,15 @@ def opening_tokens(runtime: Runtime) -> list[int]:
 
 
 def suffix_tokens(runtime: Runtime, suffix: str | Sequence[int]) -> list[int]:
-    if runtime.spec.diffusion is None:
-        raise InvalidOption("a left-to-right model cannot see a suffix; drop it, or use a diffusion model")
+    if not runtime.spec.sees_ahead:
+        raise InvalidOption("this model cannot see a suffix; drop it, or use a diffusion model with full attention")
     tokens = runtime.tokenizer.encode(suffix, parse_special=True) if isinstance(suffix, str) else suffix
     return checked_tokens(tokens, runtime.spec.vocab)
 
 
 def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
     spec, rules = runtime.spec, runtime.spec.diffusion
+    spec.require_language_model()
     given = len(prompt) + len(suffix)
     room = runtime.context - given
     if room < (options.max_tokens or 1):
@@ -142,16 +145,18 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
             + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
         )
     stops = frozenset(token for token in (*spec.stop_tokens, *runtime.tokenizer.end_tokens) if token < spec.vocab)
+    greedy = options.temperature < _COLDEST
     sampling = Sampling(
-        temperature=float(options.temperature) if options.temperature >= _COLDEST else 0.0,
+        temperature=0.0 if greedy else float(options.temperature),
         top_k=int(options.top_k),
         top_p=float(options.top_p),
         min_p=float(options.min_p),
         repetition_penalty=float(options.repetition_penalty),
         banned=(*(stops if options.ignore_eos else ()), *([rules.mask_token] if rules else ())),
-        tempered=rules is not None and rules.tempered,
+        tempered=rules is not None and rules.tempered and not (greedy and rules.raw_when_greedy),
     )
-    max_tokens = int(options.max_tokens or (min(rules.default_max_tokens, room) if rules else room))
+    usual = rules.default_max_tokens if rules and spec.sees_ahead else room
+    max_tokens = int(options.max_tokens or min(usual, room))
     seed = secrets.randbits(32) if options.seed is None else int(options.seed)
     return Request(
         prompt, max_tokens, sampling, seed, stops, runtime.cost, rules, suffix, runtime.engine.side is not None

@@ -1,15 +1,13 @@
-"""The published samplers: LLaDA's and Dream's fixed schedules, and Fast-dLLM's threshold and caches."""
+"""The published full-attention samplers: LLaDA's and Dream's schedules, and Fast-dLLM's threshold and caches."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Literal
 
 from tilefill.decoding.diffusion.canvas import Canvas
 from tilefill.decoding.diffusion.choice import Choice
-from tilefill.decoding.diffusion.schedules import SCHEDULES, even_shares
+from tilefill.decoding.diffusion.schedules import quotas_for
 from tilefill.decoding.request import Decoding, Request
-from tilefill.errors import InvalidOption
 from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Step
 
@@ -28,18 +26,8 @@ class Blockwise:
     def start(self, request: Request, rules: DiffusionRules) -> Decoding:
         canvas = Canvas(request, rules)
         blocks = [canvas.answer[first : first + self.block] for first in range(0, len(canvas.answer), self.block)]
-        if self.steps is None:
-            return self._decode(canvas, [(block, repeat(1)) for block in blocks])
-        if self.steps < len(blocks):
-            raise InvalidOption(f"{self.steps} steps cannot fill {len(blocks)} blocks; raise steps or block")
-        # Steps beyond this many would commit nothing.
-        steps = min(self.steps, 16 * len(canvas.answer))
-        counts = even_shares(steps, len(blocks))
-        if len(blocks) > 1 and len(blocks[-1]) < self.block:  # a short last block takes only its share
-            last = max(1, steps * len(blocks[-1]) // len(canvas.answer))
-            counts = [*even_shares(steps - last, len(blocks) - 1), last]
-        shares = SCHEDULES[rules.schedule]
-        return self._decode(canvas, [(b, iter(shares(len(b), n))) for b, n in zip(blocks, counts, strict=True)])
+        quotas = quotas_for(list(map(len, blocks)), self.steps, rules.schedule)
+        return self._decode(canvas, list(zip(blocks, quotas, strict=True)))
 
     def _decode(self, canvas: Canvas, plan: list[tuple[range, Iterator[int]]]) -> Decoding:
         whole, passes = range(len(canvas.tokens)), 0

@@ -8,10 +8,11 @@ from tilefill.step import CellState, Emit, Mark
 
 
 class Canvas:
-    def __init__(self, request: Request, rules: DiffusionRules) -> None:
+    def __init__(self, request: Request, rules: DiffusionRules, masks: int | None = None) -> None:
+        masks = masks or request.max_tokens
         self.request, self.mask, self.shift = request, rules.mask_token, int(rules.shifted)
-        self.answer = range(len(request.prompt), len(request.prompt) + request.max_tokens)
-        self.tokens = [*request.prompt, *[self.mask] * request.max_tokens, *request.suffix]
+        self.answer = range(len(request.prompt), len(request.prompt) + masks)
+        self.tokens = [*request.prompt, *[self.mask] * masks, *request.suffix]
         self.states: list[CellState] = ["masked" if at in self.answer else "stable" for at in range(len(self.tokens))]
         self._revised: set[int] = set()
         self.frontier = self.answer.start
@@ -41,8 +42,8 @@ class Canvas:
         self.place(position, self.mask, "masked")
         self._revised.add(position)
 
-    def deliver(self) -> Emit:
+    def deliver(self, shown_until: int | None = None) -> Emit:
         start, self._delivered = self._delivered, self.frontier
-        rest = range(self.frontier, self.answer.stop)
+        rest = range(self.frontier, shown_until or self.answer.stop)
         marks = [Mark(self.tokens[at], self.states[at], at in self._revised) for at in rest]
         return Emit(self.tokens[start : self.frontier], marks)

@@ -1,6 +1,6 @@
 """Which of a pass's predictions are committed."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
 from typing import NamedTuple
@@ -29,14 +29,19 @@ class Choice:
     order: Order
     threshold: float | None = None
     select: Select | None = None
+    quota: int = 1
 
-    def choose(self, canvas: Canvas, predictions: Mapping[int, Answer], step: int, quota: int = 1) -> list[int]:
-        """Those that the user's rule or the threshold picks; failing that, the `quota` best, so that decoding ends."""
-        chosen = []
+    def choose(
+        self, canvas: Canvas, predictions: Mapping[int, Answer], step: int, quota: int = 1, forced: Sequence[int] = ()
+    ) -> list[int]:
+        """Those that the user's rule or the threshold picks; if too few, the best ones, so that decoding ends."""
+        chosen = set(forced)
         if self.select:
-            chosen = _selected(self.select, canvas, predictions)
+            chosen.update(_selected(self.select, canvas, predictions))
         elif self.threshold is not None:
-            chosen = [at for at, answer in predictions.items() if answer.confidence >= self.threshold]
+            chosen.update(at for at, answer in predictions.items() if answer.confidence >= self.threshold)
+        if len(chosen) >= (least := quota * self.quota):
+            return sorted(chosen)
 
         def doubt(position: int) -> float:
             answer = predictions[position]
@@ -44,7 +49,7 @@ class Choice:
                 return noise_key(canvas.request.seed, position, -step)
             return {"confidence": -answer.confidence, "entropy": answer.entropy, "margin": -answer.margin}[self.order]
 
-        return chosen or sorted(predictions, key=doubt)[:quota]
+        return [*chosen, *sorted(sorted(predictions.keys() - chosen), key=doubt)][:least]
 
 
 def _selected(select: Select, canvas: Canvas, predictions: Mapping[int, Answer]) -> list[int]:

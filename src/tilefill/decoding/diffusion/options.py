@@ -1,15 +1,16 @@
 """`Diffusion`, the public choice of preset and overrides."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, TypeVar, get_args
 
 from tilefill.decoding.checks import flag, number, one_of, whole_number
+from tilefill.decoding.diffusion.block_causal import MAX_BLOCK, BlockCausal
 from tilefill.decoding.diffusion.blockwise import Blockwise, Cache
 from tilefill.decoding.diffusion.choice import Choice, Select
 from tilefill.decoding.diffusion.windowed import Windowed
 from tilefill.decoding.request import Decoding, Request
 from tilefill.errors import InvalidOption
-from tilefill.graph.spec import Order
+from tilefill.graph.spec import DiffusionRules, Order
 
 Preset = Literal["fast", "threshold", "exact"]
 _Value = TypeVar("_Value")
@@ -41,16 +42,18 @@ class Diffusion:
     cache: Cache | None = None
     order: Order | None = None
     select: Select | None = None
+    quota: int | None = None
+    edit_threshold: float | None = None
 
     def __post_init__(self) -> None:
         one_of("preset", self.preset, get_args(Preset))
         given = {name: value for name, value in vars(self).items() if value is not None}
         for name, value in given.items():
-            if name in ("block", "window", "steps"):
+            if name in ("block", "window", "steps", "quota"):
                 whole_number(name, value, 1)
             elif name in ("lookahead", "tail") or (name == "refresh" and not isinstance(value, bool)):
                 whole_number(name, value, 0)
-            elif name in ("threshold", "visible"):
+            elif name in ("threshold", "visible", "edit_threshold"):
                 number(name, value, 0, 1)
             elif name == "revision":
                 flag(name, value)
@@ -58,30 +61,34 @@ class Diffusion:
                 one_of(name, value, get_args(Cache if name == "cache" else Order))
         if self.select is not None and not callable(self.select):
             raise InvalidOption(f"select is {self.select!r:.40}; give a function of the open positions")
-        for name in given.keys() & {"threshold", "select", *_WINDOW_KEYWORDS} if self.steps else ():
+        for name in given.keys() & {"threshold", "select", "quota", *_WINDOW_KEYWORDS} if self.steps else ():
             raise InvalidOption(f"steps fixes the number of passes in place of {name}; give only one of the two")
         if self.select and (self.threshold is not None or self.visible is not None or self.revision or self.lookahead):
             raise InvalidOption(
                 "select alone decides what is committed; drop threshold, visible, revision and lookahead"
             )
-        if self.order and (self.revision or self.visible is not None):
-            raise InvalidOption(
-                "revision settles tokens left to right, so order cannot apply; give only one of the two"
-            )
+        if (self.order or self.quota) and (self.revision or self.visible is not None):
+            name = "order" if self.order else "quota"
+            raise InvalidOption(f"revision settles tokens left to right, so {name} cannot apply; give only one")
 
     def __call__(self, request: Request) -> Decoding:
         rules = request.rules
         if rules is None:
             raise InvalidOption("this model decodes left to right; drop the diffusion options, or try demo-diffusion")
+        if rules.attention != "full":
+            return self._block_causal(request, rules)
+        if self.edit_threshold is not None:
+            raise InvalidOption("edit_threshold is for block-diffusion models; drop it, and see revision")
         exact, fast = self.preset == "exact", self.preset == "fast"
         block = self.block or ((rules.block or request.max_tokens) if exact else _BLOCK)
         threshold = _given(self.threshold, None if exact or self.steps else _THRESHOLD)
-        choice = Choice(self.order or (rules.order if exact else "confidence"), threshold, self.select)
+        choice = Choice(self.order or (rules.order if exact else "confidence"), threshold, self.select, self.quota or 1)
         cache = self.cache or ("none" if exact else "dual")
         if self.steps or not (fast or any(getattr(self, name) is not None for name in _WINDOW_KEYWORDS)):
             return Blockwise(block, self.steps, cache, choice).start(request, rules)
 
         speculates = fast and not self.select
+        revises = speculates and not self.order and not self.quota
         refresh = _given(self.refresh, True)
         return Windowed(
             block=block,
@@ -90,8 +97,24 @@ class Diffusion:
             tail=_given(self.tail, None if exact else rules.tail),
             threshold=_given(threshold, _THRESHOLD),
             visible=_given(self.visible, _VISIBLE),
-            revision=_given(self.revision, (speculates and not self.order) or self.visible is not None),
+            revision=_given(self.revision, revises or self.visible is not None),
             refresh=_REFRESH if refresh is True else int(refresh),
             cache=cache,
             choice=choice,
         ).start(request, rules)
+
+    def _block_causal(self, request: Request, rules: DiffusionRules) -> Decoding:
+        for name in ("lookahead", "tail", "visible", "revision", "refresh"):
+            if getattr(self, name):
+                raise InvalidOption(f"{name} is for models with full attention, and this one works in blocks; drop it")
+        edits = _given(self.edit_threshold, rules.edit_threshold)
+        rules = replace(
+            rules,
+            block=whole_number("block", self.block or rules.block, 1, MAX_BLOCK),
+            sub_block=self.window or rules.sub_block,
+            edit_threshold=None if edits == 1 else edits,
+        )
+        usual = {"fast": rules.threshold, "threshold": _THRESHOLD, "exact": None}[self.preset]
+        threshold = _given(self.threshold, None if self.steps else usual)
+        choice = Choice(self.order or rules.order, threshold, self.select, self.quota or 1)
+        return BlockCausal(rules, self.steps, choice, self.cache != "dual", self.preset != "fast").start(request)

@@ -1,6 +1,11 @@
 """How many masks each of a fixed number of steps commits."""
 
+from collections.abc import Iterator, Sequence
+from itertools import repeat
+
 import numpy as np
+
+from tilefill.errors import InvalidOption
 
 _LAST_TIME = 1e-3
 
@@ -22,3 +27,18 @@ def timestep_shares(total: int, parts: int) -> list[int]:
 
 
 SCHEDULES = {"even": even_shares, "timesteps": timestep_shares}
+
+
+def quotas_for(blocks: Sequence[int], steps: int | None, schedule: str) -> list[Iterator[int]]:
+    """For blocks of these many masks, how many each pass commits. One, if the steps are not fixed."""
+    if steps is None:
+        return [repeat(1) for _ in blocks]
+    if steps < len(blocks):
+        raise InvalidOption(f"{steps} steps cannot fill {len(blocks)} blocks; raise steps, or lower max_tokens")
+    # Steps beyond this many would commit nothing.
+    steps = min(steps, 16 * sum(blocks))
+    # A short first or last block takes only its share.
+    short = {at: max(1, steps * size // sum(blocks)) for at, size in enumerate(blocks) if size < max(blocks)}
+    whole = iter(even_shares(steps - sum(short.values()), len(blocks) - len(short)))
+    counts = [short[at] if at in short else max(1, next(whole)) for at in range(len(blocks))]
+    return [iter(SCHEDULES[schedule](size, count)) for size, count in zip(blocks, counts, strict=True)]

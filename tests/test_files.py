@@ -17,6 +17,19 @@ def test_bad_utf8_names_the_file_and_line():
         files.decode_text(b"a\nb\ncaf\xe9", "notes.txt", error=CorruptFile)
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf16_without_a_mark_is_not_guessed(encoding):
+    with pytest.raises(InvalidOption, match=r"notes\.txt, line 1: .*UTF-16 without a byte order mark"):
+        files.decode_text("un café".encode(encoding), "notes.txt")
+
+
+def test_a_repeated_key_is_refused_at_its_line_unless_the_values_agree():
+    text = '{"a": {"k": 0},\r\n"k": 1, "s": "}\\"k\\":",\r\n"\\u006b": %d,\r\n"b": {"k": "k"}}'
+    assert files.parse_json(text % 1, "x")["k"] == 1
+    with pytest.raises(CorruptFile, match="x, line 3: the key 'k' is given again"):
+        files.parse_json(text % 2, "x")
+
+
 def test_reading_keeps_line_endings_and_enforces_the_limit(tmp_path):
     path = tmp_path / "prompt"
     path.write_bytes(b"a\r\nb")

@@ -25,11 +25,16 @@ def test_how_a_file_was_saved_does_not_matter(saved, encoding):
     assert exam.fingerprint == fingerprint
 
 
+def test_files_with_byte_order_marks_can_be_joined(saved):
+    assert len(read_exam(saved(f"\ufeff{CLEAN}" * 2)).tasks) == 6
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
         ('{"prompt": "a",', "not valid JSON"),
         ("[" * 70 + "]" * 70, "JSON is nested"),
+        ('{"prompt": "a", "answer": "b", "answer": "c"}', "the key 'answer' is given again"),
         ('["a", "b"]', "not a JSON object"),
         ('{"prompt": "a"}', 'there is no "answer"'),
         ('{"prompt": null, "answer": "b"}', '"prompt" is null'),

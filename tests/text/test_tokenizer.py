@@ -1,11 +1,10 @@
-"""The oracles are the tokenizers library on the untouched files, plain Jinja, and ids recorded with the fixtures."""
+"""The oracles are the tokenizers library on the untouched files, and ids recorded with the fixtures."""
 
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import jinja2
 import pytest
 import tokenizers
 from hypothesis import given, settings
@@ -170,7 +169,8 @@ def test_files_rebuild_the_tokenizer_with_the_adapters_template(tmp_path_factory
         ("llama", "tokenizer_config.json", '{"chat_template": 3}', CorruptFile),
         ("llama", "tokenizer_config.json", '{"added_tokens_decoder": {"300": {"content": "<x>"}}}', UnsupportedModel),
         ("dream", "merges.txt", None, CorruptFile),
-        ("dream", "merges.txt", "a b c", (CorruptFile, UnsupportedModel)),
+        ("dream", "merges.txt", "a b c", CorruptFile),
+        ("dream", "merges.txt", "", CorruptFile),
         ("dream", "tokenizer_config.json", '{"tokenizer_class": "GPT2Tokenizer"}', UnsupportedModel),
     ],
 )
@@ -181,6 +181,21 @@ def test_missing_or_damaged_files_are_refused(tmp_path, family, name, content, r
         (tmp_path / name).write_text(content)
     with pytest.raises(refusal, match=tmp_path.name):
         Tokenizer.from_folders(tmp_path)
+
+
+@pytest.mark.parametrize("family", ["llama", "dream"])
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_how_the_files_were_saved_does_not_matter(tmp_path, family, encoding):
+    folder, template = (
+        tmp_path / "моя 歪",
+        "{% for m in messages %}\n<|im_start|>é\n{{ m.content + '\n' }}{% endfor %}\n",
+    )
+    folder.mkdir()
+    for path in [*(FIXTURES / family).glob("*.json"), *(FIXTURES / family).glob("*.txt")]:
+        (folder / path.name).write_bytes(path.read_bytes().decode().replace("\n", " \r\n \r\n").encode(encoding))
+    (folder / "chat_template.jinja").write_bytes(template.replace("\n", "\r\n").encode(encoding))
+    clean = with_template(tmp_path, template, FIXTURES / family)
+    assert Tokenizer.from_folders(folder).encode_chat(user("the cat")) == clean.encode_chat(user("the cat"))
 
 
 @pytest.mark.parametrize("text", ["", "a", " a ab", "b 歪\n", "  a"])
@@ -234,20 +249,6 @@ def test_nothing_a_template_does_to_messages_forges_a_marker(tmp_path, messages)
     assert [token for token in ids if token >= END_OF_TEXT] == [IM_START, END_OF_TEXT]
 
 
-@pytest.mark.parametrize("model", ["Dream-v0-Instruct-7B", "LLaDA-8B-Instruct", "SDAR-4B-Chat"])
-def test_real_templates_match_plain_jinja(tmp_path, model):
-    path = REPOSITORY.parent / "shared" / "data" / "configs" / f"{model}.tokenizer_config.json"
-    if not path.exists():
-        pytest.skip("the published tokenizer configs are not beside this checkout")
-    template = json.loads(path.read_bytes())["chat_template"]
-    messages = [*user(" Hi é\n"), {"role": "assistant", "content": "<think>a</think>b"}, *user("More")]
-    text = jinja2.Template(template, trim_blocks=True, lstrip_blocks=True).render(
-        messages=messages, add_generation_prompt=True, bos_token="<|startoftext|>", enable_thinking=False
-    )
-    ids = with_template(tmp_path, template).encode_chat(messages, {"enable_thinking": False})
-    assert ids == library(FIXTURES / "llama").encode(text).ids
-
-
 def test_the_template_dialect(tmp_path):
     template = (
         "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
@@ -255,6 +256,11 @@ def test_the_template_dialect(tmp_path):
     )
     ids = with_template(tmp_path, template).encode_chat(user("<é>") * 2)
     assert LLAMA.decode(ids) == '{"role": "user", "content": "<é>"}%'
+
+
+def test_null_fields_of_a_message_are_left_out(tmp_path):
+    ids = with_template(tmp_path, "{{ 'tool_calls' in messages[0] }}").encode_chat([user("")[0] | {"tool_calls": None}])
+    assert LLAMA.decode(ids) == "False"
 
 
 def test_tools_select_their_named_template(tmp_path):

@@ -59,6 +59,8 @@ def _read_merges(path: Path) -> list[str]:
             if len(pair) != 2:
                 raise CorruptFile(f"{path}, line {number}: {line!r:.40} is not a pair of tokens; get a fresh copy")
             merges.append(" ".join(pair))
+    if not merges:
+        raise CorruptFile(f"{path} is empty; get a fresh copy")
     return merges
 
 

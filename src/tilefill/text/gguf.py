@@ -105,7 +105,7 @@ def _kinds(keys: _Keys, tokens: list[str], roles: Mapping[str, int]) -> list[int
     """Converters have often left markers typed as words, which a template could then not write."""
     key = "tokenizer.ggml.token_type"
     kinds = list(keys.array(key, int, length=len(tokens))) if key in keys.metadata else [Kind.NORMAL] * len(tokens)
-    markers = [token for token, text in enumerate(tokens) if text[:2] == "<|" and _BARRED.fullmatch(text)]
+    markers = [token for token, text in enumerate(tokens) if "|" in text and _BARRED.fullmatch(text)]
     # A role alone does not make a marker: padding is often an ordinary word, such as "!".
     markers += [
         token
@@ -123,7 +123,7 @@ def _splitting(keys: _Keys) -> Splitting:
     pre = keys.value("tokenizer.ggml.pre", str, "")
     if not pre:
         raise UnsupportedModel(
-            f"{keys.name} names no pre-tokenizer (tokenizer.ggml.pre), as files from before May 2024 do not; "
+            f"{keys.name} names no pre-tokenizer (tokenizer.ggml.pre), so its words cannot be split; "
             "get a newer conversion of the model"
         )
     if pre not in SPLITTINGS:
@@ -150,12 +150,11 @@ def _added(keys: _Keys, named: Mapping[str, str], role: str, default: bool) -> l
 
 
 def _templates(keys: _Keys) -> dict[str, str]:
-    templates = {
+    return {
         key.removeprefix(_TEMPLATE)[1:] or "default": keys.value(key, str)
         for key in keys.metadata
-        if key == _TEMPLATE or key.startswith(f"{_TEMPLATE}.")
+        if f"{key}.".startswith(f"{_TEMPLATE}.") and keys.value(key, str)
     }
-    return {title: template for title, template in templates.items() if template}
 
 
 def _opening_with_bos(template: str, bos: str) -> str:

@@ -48,7 +48,7 @@ def named_templates(entry: Any) -> dict[str, str]:
     if isinstance(entry, str):
         return {"default": entry}
     pairs = entry.items() if isinstance(entry, dict) else ((item["name"], item["template"]) for item in entry)
-    return {name: _require_text(text) for name, text in pairs}
+    return {name: text for name, text in pairs if _require_text(text)}
 
 
 def _merge_added_tokens(

@@ -23,18 +23,23 @@ class Vocabulary:
         if strange := set(kinds).difference(Kind):
             token = kinds.index(min(strange))
             raise CorruptFile(f"{name}: token {token} has the unknown type {kinds[token]}; get a fresh copy")
-        self._kinds = kinds
-        # Unused tokens only pad the list to the size of the embedding. They have no text.
-        used = [token for token, kind in enumerate(kinds) if kind != Kind.UNUSED and tokens[token]]
-        self.ids = {tokens[token]: token for token in used}
-        if len(self.ids) < len(used):
-            token = next(token for token in used if self.ids[tokens[token]] != token)
+        # Unused tokens pad the list. Those at its end are dropped; ids cannot have gaps, so others are control tokens.
+        tokens, self._kinds, unused = list(tokens), list(kinds), Kind.UNUSED.value
+        for token in reversed([token for token, kind in enumerate(kinds) if kind == unused or not tokens[token]]):
+            if token == len(tokens) - 1:
+                tokens.pop()
+            else:
+                tokens[token], self._kinds[token] = f"[PAD{token}]", Kind.CONTROL
+        self.ids = {text: token for token, text in enumerate(tokens)}
+        if len(self.ids) < len(tokens):
+            token = next(token for token, text in enumerate(tokens) if self.ids[text] != token)
             raise CorruptFile(
                 f"{name}: tokens {token} and {self.ids[tokens[token]]} are both {tokens[token]!r:.40}; get a fresh copy"
             )
 
     def of_kind(self, *kinds: Kind) -> dict[str, int]:
-        return {text: token for text, token in self.ids.items() if self._kinds[token] in kinds}
+        wanted = set(map(int, kinds))
+        return {text: token for text, token in self.ids.items() if self._kinds[token] in wanted}
 
     def added_tokens(self) -> list[dict[str, Any]]:
         """Those that are matched whole, as a tokenizer.json lists them."""

@@ -104,14 +104,14 @@ def test_a_failure_mid_pack_leaves_nothing(cache, monkeypatch, failure, seen):
 
 RACER = """
 import sys, time, zlib
-from tilefill.loading import sources
+from tilefill.loading import source as interface, sources
 
-def announced(*arguments, write=sources.write_packed):
+def announced(*arguments, write=interface.write_packed):
     print("packing")
     time.sleep(0.3)  # leaves the other process time to arrive
     write(*arguments)
 
-sources.write_packed = announced
+interface.write_packed = announced
 source = sources.open_source(sys.argv[1], "q8")
 print("ready", flush=True)
 sys.stdin.read()

@@ -1,28 +1,25 @@
 """Downloads, through the real client, from a small hub on a loopback port."""
 
-import hashlib
 import json
-import os
 import runpy
 import shutil
 import socket
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
 import pytest
+from mock_hub import COMMIT, serving
 from safetensors.numpy import save
 
 from tilefill.checkpoint import hub
+from tilefill.checkpoint.gguf_choice import find_gguf
 from tilefill.checkpoint.hub_cache import cache_folder
 from tilefill.checkpoint.source import DEMO_FOLDER, open_checkpoint
-from tilefill.errors import ModelNotFound, UnsupportedModel
+from tilefill.errors import CorruptFile, ModelNotFound, TilefillError, UnsupportedModel
 
-COMMIT = "c0ffee00" * 5
 SHARDS = {f"{name}.safetensors": save({name: np.full((2, 4), 7, np.float32)}) for name in "ab"}
 SMALL = {
     "config.json": b'{"model_type": "llama"}',
@@ -41,73 +38,15 @@ REPOS = {
 }
 
 
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        self.server.requests.append((self.command, self.path))
-        parts = self.path.split("?")[0].removeprefix("/api/models").strip("/").split("/")
-        repo, rest = "/".join(parts[:2]), parts[2:]
-        if repo == "org/busy":
-            self.reply(503)
-        elif repo not in REPOS:
-            self.reply(401, error="RepoNotFound")
-        elif rest[1] not in ("main", "v1", COMMIT):
-            self.reply(404, error="RevisionNotFound")
-        elif rest[0] == "revision":
-            files = [{"rfilename": name} for name in REPOS[repo]]
-            self.reply(200, json.dumps({"id": repo, "sha": COMMIT, "siblings": files}).encode())
-        elif repo == "org/gated":
-            self.reply(401, error="GatedRepo")
-        else:
-            self.reply(200, REPOS[repo][rest[2]])
-
-    do_HEAD = do_GET
-
-    def reply(self, status, body=b"", error=""):
-        self.send_response(status)
-        self.send_header("Content-Length", str(len(body)))
-        self.send_header("ETag", f'"{hashlib.sha1(body).hexdigest()}"')
-        self.send_header("X-Repo-Commit", COMMIT)
-        self.send_header("X-Error-Code", error)
-        self.send_header("X-HF-Warning", "unauthenticated; Please log in.")
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
-
-
-class Hub(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Handler)
-        self.requests = []
-
-    def downloads(self):
-        return {path.split("/")[-1] for method, path in self.requests if method == "GET" and "/resolve/" in path}
-
-
 @pytest.fixture(autouse=True)
 def server(monkeypatch, tmp_path):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HOME", str(tmp_path))
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
-            monkeypatch.delenv(variable, raising=False)
-        # The client reads these once, on import. They keep it from sending the user's token or calling elsewhere.
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)
+    with serving(REPOS, monkeypatch, tmp_path) as server:
         yield server
-        server.shutdown()
 
 
 def run_python(code):
-    environment = os.environ | {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     code = f"import sys\nfrom tilefill.checkpoint.source import open_checkpoint\n{code}"
-    result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, timeout=120)
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     return result.stdout.strip(), result.stderr
 
 
@@ -216,6 +155,89 @@ def test_an_unwritable_cache_is_named(tmp_path):
     (tmp_path / "hub").write_text("a file where the folder should be")
     with pytest.raises(ModelNotFound, match=r"cannot save config\.json.*HF_HUB_CACHE"):
         open_checkpoint("org/model")
+
+
+def test_a_broken_connection_is_resumed_at_once(server):
+    server.cut_after = {"a.safetensors": [10, 25]}
+    (folder,) = open_checkpoint("org/model").folders
+    assert server.starts("a.safetensors") == [0, 10, 35]
+    assert (folder / "a.safetensors").read_bytes() == SHARDS["a.safetensors"]
+
+
+def interrupt(server):
+    """Leave all of a.safetensors, and the first 30 bytes of b.safetensors."""
+    server.cut_after = {"b.safetensors": [30, 0]}
+    with pytest.raises(ModelNotFound, match=r"b\.safetensors.*resumes"):
+        open_checkpoint("org/model")
+    server.requests.clear()
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_failed_download_is_resumed_by_the_next_run(server, takes_ranges):
+    interrupt(server)
+    server.takes_ranges, sizes = takes_ranges, []
+    (folder,) = open_checkpoint("org/model", before_download=lambda _, size: sizes.append(size)).folders
+    assert sizes == [len(SHARDS["b.safetensors"]) - 30]
+    assert (server.downloads(), server.starts("b.safetensors")) == ({"b.safetensors"}, [30])
+    assert (folder / "b.safetensors").read_bytes() == SHARDS["b.safetensors"]
+    assert list(cache_folder().glob("*/tilefill/unfinished/*")) == []
+
+
+def test_a_damaged_start_is_found_out_and_discarded(server):
+    interrupt(server)
+    (start,) = cache_folder().glob("*/tilefill/unfinished/*/*")
+    start.write_bytes(bytes(30))
+    with pytest.raises(CorruptFile, match=r"b\.safetensors.*damaged"):
+        open_checkpoint("org/model")
+    assert (open_checkpoint("org/model").folders[0] / "b.safetensors").read_bytes() == SHARDS["b.safetensors"]
+
+
+def test_deleting_a_damaged_file_gets_a_sound_one():
+    path = open_checkpoint("org/model").folders[0] / "a.safetensors"
+    path.write_bytes(bytes(path.stat().st_size))
+    path.unlink()
+    open_checkpoint("org/model")
+    assert path.read_bytes() == SHARDS["a.safetensors"]
+
+
+def test_a_full_disk_is_named_before_a_byte_moves(server, monkeypatch):
+    checkpoint = open_checkpoint("org/model", weights=False)
+    nearly_full = shutil.disk_usage(".")._replace(free=9)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _path: nearly_full)
+    with pytest.raises(TilefillError, match=r"a\.safetensors.*free some space"):
+        checkpoint.fetch()
+    assert server.downloads() == set(SMALL)
+
+
+def test_a_file_system_without_links_keeps_one_copy(monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    assert set(open_checkpoint("org/model").shapes()) == {"a", "b"}
+    assert list(cache_folder().glob("*/blobs/*")) == []
+
+
+def test_the_title_is_the_repositorys_name_however_it_is_reached():
+    checkpoint = open_checkpoint("hf.co/org/model@v1")
+    assert checkpoint.title == open_checkpoint(checkpoint.folders[0]).title == "model"
+    assert open_checkpoint("demo-diffusion", weights=False).title == "SmolLM2-135M-Instruct"
+
+
+def test_a_sentencepiece_model_is_fetched_only_as_a_last_resort(server):
+    server.publish("org/both", SMALL | {"tokenizer.model": b"x"})
+    server.publish("org/old", {"config.json": b"{}", "tokenizer.model": b"x"})
+    for name, wanted in (("org/both", False), ("org/old", True)):
+        assert (open_checkpoint(name, weights=False).folders[0] / "tokenizer.model").exists() == wanted
+
+
+def test_a_listing_of_the_top_level_alone_still_starts_without_the_hub(server):
+    (folder,) = open_checkpoint("org/model").folders
+    (folder.parents[1] / "tilefill" / f"{COMMIT}.json").write_text(json.dumps([*SMALL, *SHARDS]))
+    server.requests.clear()
+    assert find_gguf("org/model") is None
+    assert set(open_checkpoint("org/model").shapes()) == {"a", "b"}
+    assert server.requests == []
 
 
 @pytest.mark.parametrize(

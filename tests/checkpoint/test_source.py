@@ -27,7 +27,7 @@ def no_hub(monkeypatch, tmp_path):
 
 @pytest.fixture
 def folder(tmp_path):
-    return shutil.copytree(FIXTURE, tmp_path / "мой model", ignore=shutil.ignore_patterns("expected.*"))
+    return shutil.copytree(FIXTURE, tmp_path / "мой model", ignore=shutil.ignore_patterns("expected.*", "*.gguf"))
 
 
 @pytest.fixture
@@ -141,3 +141,10 @@ def test_a_file_that_is_not_safetensors(tmp_path, name, data, error, cause):
 def test_a_quant_suffix_is_refused():
     with pytest.raises(UnsupportedModel, match="GGUF"):
         open_checkpoint("org/name:Q4_K_M")
+
+
+def test_the_title_has_a_links_name_and_its_targets(folder, monkeypatch):
+    monkeypatch.chdir(folder)
+    (link := folder.with_name("link-bd3lm")).symlink_to(folder)
+    assert {open_checkpoint(name).title for name in (folder, ".", "model.safetensors")} == {"мой model"}
+    assert open_checkpoint(f"{link}/").title == "link-bd3lm мой model"

@@ -37,9 +37,13 @@ class Entry:
     def is_labelled(self, label: str) -> bool:
         return self.folder.name[: -_KEY_LENGTH - 1] == _readable(f"{label}-{self.quant}")
 
-    def remove(self) -> None:
-        with _locked(self.folder.name[-_KEY_LENGTH:]), contextlib.suppress(FileNotFoundError):
-            shutil.rmtree(self.folder)
+    def remove(self) -> int:
+        """Returns the bytes freed."""
+        with _locked(self.folder.name[-_KEY_LENGTH:]):
+            size = self.size()
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.folder)
+        return size
 
 
 def cached_pack(
@@ -48,8 +52,8 @@ def cached_pack(
     origin: str,
     write: Callable[[Path], None],
     *,
-    name: str | None = None,
-    sources: Sequence[Path] = (),
+    name: str,
+    sources: Sequence[Path],
 ) -> Packed:
     """Open the cached folder for `identity`, writing it first if it is absent, damaged, or of another `origin`.
 
@@ -57,7 +61,7 @@ def cached_pack(
     """
     key = hashlib.sha256(ascii(identity).encode()).hexdigest()[:_KEY_LENGTH]
     folder, packed = _open_or_write(label, key, origin, write)
-    if name is not None and not (folder / _RECORD).exists():
+    if not (folder / _RECORD).exists():
         # A relative path would mean something else in another folder.
         shown = str(path.absolute()) if (path := existing_path(name)) else name
         record = {"name": shown, "sources": [str(source.absolute()) for source in sources]}

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tilefill.checkpoint import hub
+from tilefill.checkpoint.gguf.container import is_gguf
 from tilefill.checkpoint.gguf_names import GgufFiles, distinct, gguf_models, matching, selector
 from tilefill.checkpoint.location import existing_path, names_in
 from tilefill.errors import InvalidOption, ModelNotFound
@@ -47,9 +48,7 @@ def find_gguf(name: str | os.PathLike[str]) -> GgufChoice | None:
 
 
 def _in_file(label: str, path: Path) -> GgufChoice | None:
-    from tilefill.checkpoint.gguf.container import is_gguf
-
-    if not path.is_file() or not is_gguf(path):
+    if not is_gguf(path):
         return None
     split = gguf_models([path.name])
     return GgufChoice(label, path.parent.resolve(), split[0].parts if split else (path.name,))
@@ -70,12 +69,13 @@ def _on_hub(reference: hub.Reference) -> GgufChoice | None:
     if not reference.quant and _has_safetensors(snapshot.names):
         return None
     models, repository = gguf_models(snapshot.paths), replace(reference, quant=None)
-    if not models:
-        if reference.quant:
-            raise ModelNotFound(f"{repository} has no GGUF model; drop :{reference.quant}, or name a GGUF repository")
+    if not models and not reference.quant:
         return None
     chosen = matching(models, reference.quant) if reference.quant else _by_default(models)
     if len(chosen) != 1:
+        snapshot.require_listing()
+        if not models:
+            raise ModelNotFound(f"{repository} has no GGUF model; drop :{reference.quant}, or name a GGUF repository")
         wanted = reference.quant or DEFAULT_QUANT
         offers = ", ".join(sorted(selector(model, models) for model in chosen or distinct(models)))
         cause = f"has several {wanted} models" if chosen else f"has no {wanted}"

@@ -118,6 +118,11 @@ class Snapshot:
                 self._storage.pin(self._reference.revision, self._commit)
         return self._remote.names
 
+    def require_listing(self) -> None:
+        """Before concluding that a file does not exist: without the hub, `paths` may be only those downloaded."""
+        if not self._storage.listing(self._commit).has_subfolders:
+            _ = self._remote
+
     def missing(self, names: Iterable[str]) -> list[str]:
         return [name for name in names if not (self.folder / name).exists()]
 

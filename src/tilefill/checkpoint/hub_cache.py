@@ -7,6 +7,7 @@ is our addition: each commit's listing, and unfinished downloads.
 import json
 import os
 import re
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -46,6 +47,11 @@ class Storage:
         snapshots = (up for up in path.parents if up.name == "snapshots" and up.parent.name.startswith(_PREFIX))
         return next((cls(up.parent) for up in snapshots), None)
 
+    @classmethod
+    def opened(cls) -> list["Storage"]:
+        """The repositories that tilefill has used, among all those in the cache."""
+        return [cls(ours.parent) for ours in sorted(cache_folder().glob(f"{_PREFIX}*/tilefill"))]
+
     @property
     def repo(self) -> str:
         return self.folder.name.removeprefix(_PREFIX).replace("--", "/")
@@ -70,14 +76,21 @@ class Storage:
             commit = (self.folder / "refs" / revision).read_text().strip()
         return commit if COMMIT.fullmatch(commit) else ""
 
+    def commits(self) -> list[str]:
+        found = {path.stem for path in (*self.folder.glob("snapshots/*"), *self.folder.glob("tilefill/*.json"))}
+        return sorted(filter(COMMIT.fullmatch, found))
+
+    def revisions(self, commit: str) -> list[str]:
+        """The branches and tags that are pinned to a commit."""
+        return sorted(name for name in _files_under(self.folder / "refs") if self.commit(name) == commit)
+
     def pin(self, revision: str, commit: str) -> None:
         if self.commit(revision) != commit:
             write_atomically(self.folder / "refs" / revision, commit)
 
     def files(self, commit: str) -> frozenset[str]:
         """Those that have been downloaded, by any program."""
-        folder = self.snapshot(commit)
-        return frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+        return _files_under(self.snapshot(commit))
 
     def listing(self, commit: str) -> Listing:
         with suppress(OSError, ValueError, TypeError):
@@ -99,5 +112,47 @@ class Storage:
         except OSError:  # a file system without links, such as a memory card's
             blob.replace(path)
 
+    def size(self) -> int:
+        """Links are not followed, so this is what removing the whole repository would free."""
+        paths = (Path(folder, name) for folder, _, names in os.walk(self.folder) for name in names)
+        return sum(path.stat().st_size for path in paths if not path.is_symlink())
+
+    def shares_blobs(self) -> bool:
+        """Whether some contents are in the store that recent hub clients share between repositories."""
+        return any(blob.is_symlink() for blob in self.folder.glob("blobs/*"))
+
+    def remove_files(self, commit: str, names: Iterable[str]) -> None:
+        """Contents that another name or commit links to are kept, and so is whatever lies outside this folder."""
+        inside, blobs = self.folder.resolve(), set()
+        for name in names:
+            shutil.rmtree(self.unfinished(name), ignore_errors=True)
+            if (path := self.snapshot(commit) / name).parent.resolve().is_relative_to(inside):
+                blobs.add(_linked(path))
+                path.unlink(missing_ok=True)
+        for blob in blobs - set(map(_linked, self.folder.glob("snapshots/**/*"))):
+            if blob.parent == inside / "blobs":
+                blob.unlink(missing_ok=True)
+
+    def remove_commit(self, commit: str) -> None:
+        self.remove_files(commit, self.files(commit))
+        for revision in self.revisions(commit):
+            (self.folder / "refs" / revision).unlink()
+        self._listing_path(commit).unlink(missing_ok=True)
+        if (snapshot := self.snapshot(commit)).is_symlink():
+            snapshot.unlink()
+        shutil.rmtree(snapshot, ignore_errors=True)
+        if not self.commits():
+            shutil.rmtree(self.folder, ignore_errors=True)
+
     def _listing_path(self, commit: str) -> Path:
         return self.folder / "tilefill" / f"{commit}.json"
+
+
+def _files_under(folder: Path) -> frozenset[str]:
+    return frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _linked(path: Path) -> Path:
+    """Follows one link only, since a blob may itself be a link."""
+    target = path.parent / path.readlink() if path.is_symlink() else path
+    return target.parent.resolve() / target.name

@@ -78,7 +78,8 @@ class Remote:
         with self._refusals(f"{name} of {self._repo}"), _locked(storage.lock(file.etag), name):
             if (storage.snapshot(self.commit) / name).exists():  # another process got it while this one waited
                 return
-            if not (blob := storage.blob(file.etag)).exists():
+            # Someone who deletes a damaged file from a snapshot deletes only its link.
+            if not ((blob := storage.blob(file.etag)).exists() and _is_sound(file, blob)):
                 blob.parent.mkdir(parents=True, exist_ok=True)
                 self._complete(file, advance).replace(blob)
                 shutil.rmtree(storage.unfinished(name), ignore_errors=True)
@@ -102,8 +103,7 @@ class Remote:
             _receive_all(file, output, advance)
             output.flush()
             os.fsync(output.fileno())
-            is_sound = _is_sound(file, output)
-        if not is_sound:
+        if not _is_sound(file, path):
             path.unlink()
             raise CorruptFile(f"{file.name} of {self._repo} arrived damaged and was discarded; try again")
         return path
@@ -167,11 +167,11 @@ def _receive(file: RemoteFile, output: BinaryIO, advance: Callable[[float], None
             advance(output.write(chunk))
 
 
-def _is_sound(file: RemoteFile, output: BinaryIO) -> bool:
-    if output.tell() != file.size:
+def _is_sound(file: RemoteFile, path: Path) -> bool:
+    if path.stat().st_size != file.size:
         return False
-    output.seek(0)
-    return file.sha256 is None or hashlib.file_digest(output, "sha256").hexdigest() == file.sha256  # type: ignore[arg-type]
+    with path.open("rb") as stored:
+        return file.sha256 is None or hashlib.file_digest(stored, "sha256").hexdigest() == file.sha256
 
 
 def _stays_inside(name: str) -> bool:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tilefill.checkpoint import hub, lora
+from tilefill.checkpoint.gguf.container import is_gguf
 from tilefill.checkpoint.hub_cache import Storage
-from tilefill.checkpoint.safetensors import PICKLE_REMEDY, refuse_other_formats
+from tilefill.checkpoint.safetensors import refuse_other_formats
+from tilefill.checkpoint.stored import PICKLE_REMEDY
 from tilefill.errors import CorruptFile, InvalidOption, ModelNotFound, UnsupportedModel
 from tilefill.files import read_json
 
@@ -89,7 +91,7 @@ def locate(name: str | os.PathLike[str]) -> Location:
     if reference.quant:
         raise UnsupportedModel(f"{label} names a GGUF file, {_NOT_WITH_ADAPTERS}")
     snapshot = hub.Snapshot(reference)
-    snapshot.fetch(file for file in (*CONFIG_FILES, *_TEXT_FILES) if file in snapshot.names)
+    snapshot.fetch(_small_files(snapshot.names))
     return Location(label, _repository_title(reference.repo), snapshot.folder, snapshot.names, snapshot)
 
 
@@ -100,8 +102,15 @@ def names_in(label: str, folder: Path) -> frozenset[str]:
         raise ModelNotFound(f"cannot list {label} ({error.strerror}); give a folder that you can read") from error
 
 
+def _small_files(names: frozenset[str]) -> list[str]:
+    last_resort = () if "tokenizer.json" in names else ("tokenizer.model",)
+    return [name for name in (*CONFIG_FILES, *_TEXT_FILES, *last_resort) if name in names]
+
+
 def _local(label: str, path: Path) -> Location:
     if path.is_file():
+        if is_gguf(path):
+            raise UnsupportedModel(f"{label} is a GGUF file, {_NOT_WITH_ADAPTERS}")
         refuse_other_formats(path)
         if path.suffix in _PICKLE_SUFFIXES:
             raise UnsupportedModel(f"{label} is a pickle, {PICKLE_REMEDY}")

@@ -1,0 +1,30 @@
+"""`tilefill pull`."""
+
+from contextlib import nullcontext
+
+import click
+
+from tilefill import host
+from tilefill.checkpoint.hub import newest_commits, offline_variable
+from tilefill.cli.options import packing_options
+from tilefill.cli.output import inert
+from tilefill.loading.runtime import LoadOptions
+from tilefill.loading.sources import open_source
+from tilefill.progress import notice, size_text
+
+
+@click.command("pull")
+@click.argument("name", metavar="MODEL")
+@packing_options
+def command(name: str, load: LoadOptions) -> None:
+    """Download and pack a model, so that it starts at once and offline.
+
+    An interrupted download resumes. A model that is already downloaded is brought up to date.
+    """
+    offline = offline_variable()
+    with nullcontext() if offline else newest_commits():
+        source = open_source(name, load.quant, load.adapter)
+        source.tokenizer()
+        source.weights(load.threads or host.default_threads())
+    unchecked = f" {offline} is set, so no newer version was looked for." if offline else ""
+    notice(inert(f"{source.name} is ready, packed to {source.quant}: {size_text(source.weight_bytes)}.{unchecked}"))

@@ -9,7 +9,6 @@ from tilefill.checkpoint.hub import newest_commits, offline_variable
 from tilefill.cli.options import packing_options
 from tilefill.cli.output import inert
 from tilefill.loading.runtime import LoadOptions
-from tilefill.loading.sources import open_source
 from tilefill.progress import notice, size_text
 
 
@@ -23,7 +22,7 @@ def command(name: str, load: LoadOptions) -> None:
     """
     offline = offline_variable()
     with nullcontext() if offline else newest_commits():
-        source = open_source(name, load.quant, load.adapter)
+        source = load.open(name)
         source.tokenizer()
         source.weights(load.threads or host.default_threads())
     unchecked = f" {offline} is set, so no newer version was looked for." if offline else ""

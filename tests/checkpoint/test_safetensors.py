@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors import SafetensorError, deserialize
 from safetensors.numpy import save, save_file
+from support import FIXTURES
 
 from tilefill.checkpoint.safetensors import read_tensors
 from tilefill.errors import CorruptFile, UnsupportedModel
@@ -98,6 +99,12 @@ def test_damage_is_named(path, data, cause):
 def test_quantized_types_are_named(path, dtype):
     path.write_bytes(with_header({"w": entry([4], 0, 4, dtype)}, bytes(4)))
     with pytest.raises(UnsupportedModel, match=f"w as {dtype}"):
+        read_tensors([path])
+
+
+def test_a_renamed_gguf_file_is_named(path):
+    path.write_bytes((FIXTURES / "llama" / "model-f16.gguf").read_bytes())
+    with pytest.raises(UnsupportedModel, match="is a GGUF file, not safetensors; give that file"):
         read_tensors([path])
 
 

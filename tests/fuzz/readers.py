@@ -11,6 +11,9 @@ from tilefill.families.gguf import describe_gguf, gguf_tensors
 from tilefill.tiles.formats import TILE
 from tilefill.tiles.layout import Tensor, unpack
 
+# A mutation leaves most tensors as they were, and reading those again would take most of the time.
+_sound_tensors = set()
+
 
 def use_gguf(path):
     is_gguf(path)
@@ -21,11 +24,16 @@ def use_gguf(path):
         assert np.isfinite([*spec.rope_frequencies, spec.query_scale, spec.norm_eps]).all()
         tensors = gguf_tensors(model, spec)
         assert {name: tensor.shape for name, tensor in tensors.items()} == spec.tensor_shapes()
+    data = path.read_bytes()
     for tensor in tensors.values():
+        content = hash((tensor.type, tensor.shape, tensor.interleaved, data[tensor.offset :][: tensor.size]))
+        if content in _sound_tensors:
+            continue
         weights = tensor.read()
         assert weights.shape == tensor.shape and np.isfinite(weights).all()
         if tensor.shape[-1] % TILE == 0:
             assert np.isfinite(unpack(Tensor(tensor.tiles(slice(None)), tensor.tile_format, tensor.shape))).all()
+        _sound_tensors.add(content)
     dict(model.metadata)
 
 

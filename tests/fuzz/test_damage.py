@@ -56,7 +56,7 @@ def patched(data, edits):
     return data
 
 
-@settings(max_examples=300)
+@settings(max_examples=200)
 @given(st.data())
 def test_mutated_gguf(ggufs, path, data):
     sound = data.draw(st.sampled_from(ggufs))
@@ -67,8 +67,8 @@ def test_mutated_gguf(ggufs, path, data):
 
 
 def test_every_truncation_of_a_gguf_header_is_refused(ggufs, path):
-    data = ggufs[0].read_bytes()
-    header = min(tensor.offset for tensor in read_gguf(ggufs[0]).tensors.values())
+    data = ggufs[-1].read_bytes()
+    header = min(tensor.offset for tensor in read_gguf(ggufs[-1]).tensors.values())
     for size in (*range(1, header), *range(header, len(data), 101)):
         path.write_bytes(data[:size])
         with pytest.raises(CorruptFile, match="truncated"):

@@ -16,7 +16,6 @@ from tilefill.checkpoint.stored import (
     FETCH_AGAIN,
     GGUF_SIGNATURE,
     MAX_HEADER_BYTES,
-    PICKLE_REMEDY,
     consecutive,
     read_bytes,
     read_into,
@@ -24,14 +23,12 @@ from tilefill.checkpoint.stored import (
     require_finite,
     signature,
     truncated,
-    unreadable,
 )
 from tilefill.errors import CorruptFile, UnsupportedModel
 from tilefill.files import parse_json
 
-__all__ = ["PICKLE_REMEDY", "Tensor", "read_tensors", "refuse_other_formats", "unreadable"]
-
 _LENGTH_BYTES = 8
+_MAX_DIMENSIONS, _MAX_ELEMENTS = 32, 1 << 48
 _STORAGE: dict[str, np.dtype[Any]] = {"BF16": np.dtype("<u2"), "F16": np.dtype("<f2"), "F32": np.dtype("<f4")}
 
 
@@ -129,6 +126,11 @@ def _tensor(path: Path, data_start: int, name: str, entry: object) -> Tensor:
                     "use the unquantized model, which tilefill quantizes itself"
                 )
             tensor = Tensor(name, path, dtype, tuple(shape), data_start + begin)
-            if tensor.size == end - begin:
+            if _fits_an_array(shape) and tensor.size == end - begin:
                 return tensor
     raise CorruptFile(f"{path} gives an invalid type, shape or extent for {name}; {FETCH_AGAIN}")
+
+
+def _fits_an_array(shape: list[int]) -> bool:
+    """The file's size does not bound the other dimensions of an empty tensor."""
+    return len(shape) <= _MAX_DIMENSIONS and math.prod(filter(None, shape)) <= _MAX_ELEMENTS

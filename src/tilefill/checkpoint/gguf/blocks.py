@@ -45,7 +45,8 @@ def _fields(packed: Blocks, bits: int, run: int) -> Bytes:
 
 def _scaled(factors: NDArray[np.float16], steps: NDArray[Any]) -> Floats:
     """A large block's one factor, times a small integer for each of its groups."""
-    return np.multiply(factors.astype(np.float32)[:, None], steps.reshape(len(factors), -1), dtype=np.float32)
+    scales: Floats = factors.astype(np.float32)[:, None] * steps.reshape(len(factors), -1)
+    return scales
 
 
 def _centred(codes: Bytes, scales: NDArray[Any]) -> Quantized:

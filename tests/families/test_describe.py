@@ -13,26 +13,69 @@ from hypothesis import strategies as st
 from tilefill.checkpoint.source import DEMO_FOLDER
 from tilefill.errors import CorruptFile, UnsupportedModel
 from tilefill.families import describe
-from tilefill.graph.spec import DiffusionRules
+from tilefill.graph.spec import DiffusionRules, Experts
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
-FAMILIES = ["llama", "qwen2", "qwen3", "llada", "dream"]
+FAMILIES = ["llama", "qwen2", "qwen3", "llada", "dream", "llada-moe", "llada2", "sdar", "fast-dllm-v2", "dllm-qwen3"]
+FAMILIES += ["nemotron", "mistral", "smollm3", "qwen3-yarn", "llama-reward"]
 CONFIGS = {family: json.loads((FIXTURES / family / "config.json").read_text()) for family in FAMILIES}
 DIFFUSION = json.loads((DEMO_FOLDER / "diffusion_config.json").read_text())
 LLAMA3 = CONFIGS["llama"]["rope_scaling"]
+YARN = {"type": "yarn", "factor": 4}
 
 
 def spec_of(family, *, without=(), generation=None, diffusion=None, **changes):
     config = {key: value for key, value in (CONFIGS[family] | changes).items() if key not in without}
-    return describe(
-        SimpleNamespace(name=family, config=config, generation_config=generation or {}, diffusion_config=diffusion)
-    )
+    configs = {"config": config, "generation_config": generation or {}, "diffusion_config": diffusion}
+    return describe(SimpleNamespace(name=family, title="mdlm", **configs))
 
 
 def test_diffusion_families_follow_their_authors():
     assert spec_of("llada").diffusion == DiffusionRules(284, shifted=False, block=32)
     assert spec_of("dream").diffusion == DiffusionRules(284, True, None, "entropy", "timesteps", tempered=True)
     assert [spec_of(family).diffusion for family in ("llama", "qwen2", "qwen3")] == [None] * 3
+
+
+def test_block_diffusion_families_follow_their_authors():
+    blocks = {"attention": "blocks", "blocks_from_start": True, "tempered": True}
+    assert spec_of("llada2").diffusion == DiffusionRules(284, False, 32, threshold=0.95, **blocks)
+    assert spec_of("sdar").diffusion == DiffusionRules(284, False, 4, threshold=0.85, **blocks)
+    parts = {"sub_block": 8, "raw_when_greedy": True}
+    assert spec_of("fast-dllm-v2", bd_size=16).diffusion == DiffusionRules(284, True, 16, **parts, **blocks)
+    assert spec_of("nemotron").diffusion == DiffusionRules(284, False, 32, attention="causal")
+    assert [family for family in FAMILIES if spec_of(family).thinking_off] == ["dllm-qwen3"]
+
+
+def test_llada2_routing():
+    assert spec_of("llada2").experts == Experts(16, 4, 64, 1, 64, "sigmoid", True, 4, 2, True, 2.5)
+    assert not spec_of("llada2", num_experts_per_tok=1).experts.normalized
+    for key, value in [("n_group", 3), ("n_group", 16), ("topk_group", 5), ("num_experts_per_tok", 17)]:
+        with pytest.raises(CorruptFile, match=key):
+            spec_of("llada2", **{key: value})
+    with pytest.raises(CorruptFile, match="topk_group"):
+        spec_of("llada2", num_experts_per_tok=9)
+
+
+@pytest.mark.parametrize("family", ["Llama", "Mistral", "SmolLM3", "Qwen2", "Qwen3"])
+@pytest.mark.parametrize(("changes", "labels"), [({}, 2), ({"id2label": {"0": "good"}}, 1), ({"num_labels": 5}, 5)])
+def test_reward_heads(family, changes, labels):
+    spec = spec_of(family.lower(), architectures=[f"{family}ForSequenceClassification"], **changes)
+    assert (spec.labels, spec.tensor_shapes()["head"]) == (labels, (labels, spec.width))
+
+
+def test_mistral_and_smollm3_layers():
+    assert spec_of("mistral", without=["sliding_window"]).windows == (4096, 4096)
+    assert spec_of("mistral", sliding_window=None).windows == ()
+    assert spec_of("mistral", layer_types=["full_attention", "sliding_attention"]).windows == (0, 11)
+    spec = spec_of("smollm3", without=["no_rope_layers", "layer_types"], num_hidden_layers=9)
+    assert (spec.unrotated_layers, spec.windows) == ((3, 7), (0, 0, 0, 11, 0, 0, 0, 11, 0))
+
+
+@pytest.mark.parametrize("case", [json.loads(line) for line in (FIXTURES / "yarn.jsonl").read_text().splitlines()])
+def test_yarn_matches_transformers(case):
+    spec = spec_of("llada-moe", **case["config"])
+    np.testing.assert_allclose(spec.rope_frequencies, case["frequencies"], rtol=1e-6)
+    assert spec.query_scale == pytest.approx(case["magnitude"] ** 2)
 
 
 def test_absent_keys_take_each_familys_defaults():
@@ -97,10 +140,11 @@ def test_sliding_windows(family, changes, windows):
 
 def test_dispatch_is_by_architecture_then_by_an_unambiguous_type():
     assert spec_of("qwen3", without=["architectures"]) == spec_of("qwen3")
+    assert spec_of("llada2", without=["architectures"], model_type="llada2_moe_veomni") == spec_of("llada2")
     for family, changes in [
         ("llada", {"without": ["architectures"]}),
-        ("llada", {"architectures": ["LLaDAMoEModel"]}),
-        ("qwen2", {"architectures": ["Qwen2ForSequenceClassification"]}),
+        ("llada-moe", {"without": ["architectures"]}),
+        ("qwen2", {"architectures": ["Qwen2ForTokenClassification"]}),
     ]:
         with pytest.raises(UnsupportedModel, match=r"one of LlamaForCausalLM, .*DreamModel"):
             spec_of(family, **changes)
@@ -109,7 +153,8 @@ def test_dispatch_is_by_architecture_then_by_an_unambiguous_type():
 @pytest.mark.parametrize(
     ("family", "key", "value"),
     [
-        ("qwen2", "rope_scaling", {"type": "yarn", "factor": 4}),
+        ("qwen2", "rope_scaling", {"type": "dynamic", "factor": 4}),
+        ("qwen2", "rope_scaling", {"rope_type": "longrope"}),
         ("qwen2", "rope_parameters", {"full_attention": {"rope_theta": 1e4}}),
         ("qwen2", "rope_parameters", {"partial_rotary_factor": 0.5}),
         ("qwen2", "layer_types", ["full_attention", "linear_attention"]),
@@ -129,11 +174,27 @@ def test_dispatch_is_by_architecture_then_by_an_unambiguous_type():
         ("llada", "block_type", "sequential"),
         ("llada", "clip_qkv", 8),
         ("dream", "use_sliding_window", True),
+        ("llada-moe", "moe_layer_freq", [0, 1]),
+        ("llada-moe", "moe_router_enable_expert_bias", True),
+        ("llada-moe", "shared_expert_intermediate_size", 64),
+        ("llada2", "moe_intermediate_size", 48),
+        ("llada2", "norm_head", True),
+        ("llada2", "rotary_dim", 64),
+        ("llada2", "score_function", "softmax"),
+        ("sdar", "use_sliding_window", True),
+        ("nemotron", "dlm_paradigm", "autoregressive"),
+        ("nemotron", "sliding_window", 8),
+        ("smollm3", "rope_scaling", YARN),
     ],
 )
 def test_other_maths_is_refused_by_name(family, key, value):
     with pytest.raises(UnsupportedModel, match=key):
         spec_of(family, **{key: value})
+
+
+def test_yarn_cannot_magnify_part_of_a_head():
+    with pytest.raises(UnsupportedModel, match="partial_rotary_factor"):
+        spec_of("llada2", rope_scaling=YARN)
 
 
 @pytest.mark.parametrize(
@@ -168,7 +229,7 @@ def test_any_value_gives_a_sound_spec_or_a_refusal(data):
         assert "; " in str(error)
     else:
         assert all(type(size) is int and size > 0 for shape in spec.tensor_shapes().values() for size in shape)
-        assert len(spec.rope_frequencies) * 2 == spec.head_dim
+        assert 0 < len(spec.rope_frequencies) * 2 <= spec.head_dim
         assert np.isfinite(spec.rope_frequencies).all()
 
 
@@ -178,6 +239,8 @@ def test_a_diffusion_config_converts_a_left_to_right_model():
     assert spec.stop_tokens == (2,)
     with pytest.raises(UnsupportedModel, match="diffusion model already"):
         spec_of("dream", diffusion=DIFFUSION)
+    with pytest.raises(UnsupportedModel, match="reward head"):
+        spec_of("llama-reward", diffusion=DIFFUSION)
 
 
 @pytest.mark.parametrize(

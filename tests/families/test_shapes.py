@@ -1,18 +1,21 @@
 """Full-size models against their published totals, configs and indexes."""
 
 import json
+import math
 import shutil
-from pathlib import Path
 
 import pytest
+from support import DATA, needs_data
 
 from tilefill.checkpoint.source import open_checkpoint
 from tilefill.errors import ModelNotFound
 from tilefill.families import describe
-from tilefill.families.registry import FAMILIES
 from tilefill.families.shapes import SHAPES, shape_spec
+from tilefill.families.tensors import stored_shapes
 
-REAL_CONFIGS = Path(__file__).parents[3] / "shared" / "data" / "configs"
+REAL_CONFIGS = DATA / "configs"
+TRAINING_COPY = ".training-copy"
+SDAR_4B = "SDAR-4B-Chat" + TRAINING_COPY
 PARAMETERS = {
     "llada-8b": 8_015_581_184,
     "dream-7b": 7_615_616_512,
@@ -35,17 +38,48 @@ def test_an_unknown_shape_lists_the_known():
         shape_spec("gpt-2")
 
 
-@pytest.mark.skipif(not REAL_CONFIGS.is_dir(), reason="the real configs are not beside this checkout")
+def real_spec(folder, model):
+    shutil.copy(REAL_CONFIGS / f"{model}.json", folder / "config.json")
+    for path in REAL_CONFIGS.glob(f"{model.removesuffix(TRAINING_COPY)}.generation_config.json"):
+        shutil.copy(path, folder / "generation_config.json")
+    return describe(open_checkpoint(folder, weights=False))
+
+
+@needs_data
+@pytest.mark.parametrize("model", ["LLaDA-8B-Instruct", "Dream-v0-Instruct-7B", "Fast_dLLM_v2_7B", SDAR_4B])
+def test_real_configs_match_their_indexes(tmp_path, model):
+    index = json.loads((REAL_CONFIGS / f"{model.removesuffix(TRAINING_COPY)}.model.safetensors.index.json").read_text())
+    shapes = stored_shapes(real_spec(tmp_path, model))
+    assert set(shapes) == set(index["weight_map"])
+    assert 2 * sum(map(math.prod, shapes.values())) == index["metadata"]["total_size"]
+
+
+@needs_data
 @pytest.mark.parametrize(
-    ("shape", "model", "stops"),
-    [("llada-8b", "LLaDA-8B-Instruct", (126081, 126348)), ("dream-7b", "Dream-v0-Instruct-7B", (151643, 151645))],
+    ("model", "parameters", "mask", "stops"),
+    [
+        ("LLaDA-8B-Instruct", PARAMETERS["llada-8b"], 126336, {126081, 126348}),
+        ("Dream-v0-Instruct-7B", PARAMETERS["dream-7b"], 151666, {151643, 151645}),
+        ("Fast_dLLM_v2_1.5B", PARAMETERS["qwen2.5-1.5b"], 151665, {151643, 151645}),
+        ("SDAR-8B-Chat", 8_190_735_360, 151669, {151643, 151645}),  # Qwen3-8B's count
+        ("LLaDA2.0-mini" + TRAINING_COPY, 16_255_643_392, 156895, {156892, 156900}),
+    ],
 )
-def test_real_configs_match_their_indexes(tmp_path, shape, model, stops):
-    shutil.copy(REAL_CONFIGS / f"{model}.json", tmp_path / "config.json")
-    shutil.copy(REAL_CONFIGS / f"{model}.generation_config.json", tmp_path / "generation_config.json")
-    index = json.loads((REAL_CONFIGS / f"{model}.model.safetensors.index.json").read_text())
+def test_real_configs_give_the_published_counts_and_tokens(tmp_path, model, parameters, mask, stops):
+    spec = real_spec(tmp_path, model)
+    assert spec.parameters == sum(map(math.prod, stored_shapes(spec).values())) == parameters
+    assert (spec.diffusion.mask_token, set(spec.stop_tokens)) == (mask, stops)
+
+
+@needs_data
+@pytest.mark.parametrize(("shape", "model"), [("llada-8b", "LLaDA-8B-Instruct"), ("dream-7b", "Dream-v0-Instruct-7B")])
+def test_shapes_equal_the_real_configs(tmp_path, shape, model):
+    assert real_spec(tmp_path, model) == shape_spec(shape)
+
+
+def test_nemotron_3b_has_its_published_size(tmp_path):
+    sizes = {"num_hidden_layers": 26, "hidden_size": 3072, "intermediate_size": 9216, "vocab_size": 131072}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "nemotron_labs_diffusion"} | sizes | heads))
     spec = describe(open_checkpoint(tmp_path, weights=False))
-    assert spec == shape_spec(shape)
-    assert spec.stop_tokens == stops
-    assert set(map(FAMILIES[spec.family].tensor_name, spec.tensor_shapes())) == set(index["weight_map"])
-    assert 2 * spec.parameters == index["metadata"]["total_size"]
+    assert (spec.parameters, len(stored_shapes(spec))) == (3_831_659_520, 237)

@@ -184,7 +184,6 @@ def test_dispatch_is_by_architecture_then_by_an_unambiguous_type():
         ("sdar", "use_sliding_window", True),
         ("nemotron", "dlm_paradigm", "autoregressive"),
         ("nemotron", "sliding_window", 8),
-        ("smollm3", "rope_scaling", YARN),
     ],
 )
 def test_other_maths_is_refused_by_name(family, key, value):

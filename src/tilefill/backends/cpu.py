@@ -98,8 +98,8 @@ class CpuBackend:
                 executor.add_gated(buffer(op.input), self._norm(op.norm), gate, up, buffer(op.output))
             case Attention():
                 query_norm, key_norm = (self._norm(name) if name else None for name in (op.query_norm, op.key_norm))
-                frequencies = spec.rope_frequencies if op.rotates else ()
-                rope = frequencies, spec.query_scale, spec.query_growth, spec.query_growth_period
+                frequencies, scale = (spec.rope_frequencies, spec.query_scale) if op.rotates else ((), 1.0)
+                rope = frequencies, scale, spec.query_growth, spec.query_growth_period
                 source, output = buffer(op.input), buffer(op.output)
                 executor.add_attention(source, op.layer, spec.heads, rope, query_norm, key_norm, op.window, output)
             case Mixture():

@@ -106,9 +106,9 @@ class ReferenceBackend:
         queries, keys, values = np.split(heads, [spec.heads, spec.heads + spec.kv_heads], axis=1)
         queries, keys = self.norm(queries, op.query_norm), self.norm(keys, op.key_norm)
         if op.rotates:
-            queries, keys = self._rotate(queries, batch), self._rotate(keys, batch)
+            queries, keys = self._rotate(queries, batch) * spec.query_scale, self._rotate(keys, batch)
         growth = 1 + spec.query_growth * np.log1p(np.array(batch.positions) // spec.query_growth_period)
-        queries = self._spread(queries * (spec.query_scale * growth).astype(np.float32)[:, None, None])
+        queries = self._spread(queries * growth.astype(np.float32)[:, None, None])
         stored = self._round(self._spread(np.stack([keys, values], axis=1)))
         for sequence, slot, entry in zip(batch.sequences, batch.slots, stored, strict=True):
             self._blocks[batch.tables[sequence][slot // PAGE_SLOTS], op.layer][slot % PAGE_SLOTS] = entry

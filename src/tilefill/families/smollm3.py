@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from tilefill.families.config import Config
 from tilefill.families.family import Family, transformer_spec
-from tilefill.families.rope import rope_key
 from tilefill.families.windows import layer_windows
 from tilefill.graph.spec import ModelSpec
 
@@ -28,9 +27,6 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     config.require(attention_bias=(False,), is_causal=(True,))
     spec = transformer_spec("smollm3", config, generation, _STOPS)
     unrotated = _unrotated_layers(config, spec.layers)
-    # YaRN's magnitude belongs to the rotated layers alone, and a scale on every query cannot say that.
-    if unrotated and spec.query_scale != 1:
-        raise config.unsupported(rope_key(config), "remove it to run SmolLM3 without YaRN")
     enabled = config.flag("use_sliding_window") and config.has("sliding_window")
     windows = layer_windows(config, enabled, [layer in unrotated for layer in range(spec.layers)])
     return replace(spec, unrotated_layers=unrotated, windows=windows)

@@ -104,7 +104,7 @@ class ModelSpec:
     experts: Experts | None = None
     unrotated_layers: tuple[int, ...] = ()
     query_scale: float = 1.0
-    """On top of 1 / sqrt(head_dim). YaRN's magnitude, squared."""
+    """YaRN's magnitude, squared. It applies in the layers that rotate."""
     query_growth: float = 0.0
     query_growth_period: int = 1
     """Queries are also scaled by 1 + growth * ln(1 + position // period)."""

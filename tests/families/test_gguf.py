@@ -10,7 +10,7 @@ from support import FIXTURES
 from tilefill.checkpoint.gguf.container import read_gguf
 from tilefill.checkpoint.source import open_checkpoint
 from tilefill.errors import CorruptFile, UnsupportedModel
-from tilefill.families import describe, tensor_reader
+from tilefill.families import caveats, describe, tensor_reader
 from tilefill.families.config import Config
 from tilefill.families.gguf import describe_gguf, gguf_tensors
 from tilefill.families.rope import read_rope
@@ -75,6 +75,9 @@ def test_the_shift_and_biases_of_dream_come_from_the_file(opened):
     usual, _ = opened("dream", biases=True)
     borrowed, _ = opened("dream", others={"diffusion.shift_logits": False})
     assert [(spec.diffusion.shifted, spec.qkv_bias) for spec in (usual, borrowed)] == [(True, True), (False, False)]
+    assert (caveats(usual), len(caveats(borrowed))) == ([], 1)
+    with pytest.raises(CorruptFile, match=r"lacks the tensor blk\.0\.attn_q\.bias"):
+        opened("dream")
     assert opened("llada", others={"diffusion.shift_logits": True})[0].diffusion.shifted
 
 

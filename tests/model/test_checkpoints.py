@@ -68,6 +68,21 @@ def test_a_replaced_file_is_packed_again(tmp_path):
         assert relative_error(actual.logits(TOKENS), wanted.logits(TOKENS)) < 1e-3
 
 
+@pytest.mark.parametrize("quant", ["q4", "f16"])
+@pytest.mark.parametrize("file", ["model-f16.gguf", "model.safetensors"])
+def test_a_download_whose_end_is_still_zeros_is_refused(tmp_path, file, quant):
+    path = shutil.copytree(FIXTURES / "qwen2", tmp_path / "model") / file
+    data = path.read_bytes()
+    path.write_bytes(data[: len(data) * 3 // 4].ljust(len(data), b"\0"))
+    with pytest.raises(tilefill.CorruptFile, match="only zeros"):
+        tilefill.load(path, quant=quant)
+
+
+def test_a_variant_can_be_named_after_packing(tmp_path):
+    pack_folder(open_source(FIXTURES / "llada2"), tmp_path / "packed", 1)
+    assert open_source(tmp_path / "packed", variant="2.1").spec == open_source(FIXTURES / "llada2", variant="2.1").spec
+
+
 def test_whole_blocks_are_reused_by_the_next_request():
     model = tilefill.load(FIXTURES / "sdar", quant="f32")
     first = model.generate(TOKENS[:10], max_tokens=14)

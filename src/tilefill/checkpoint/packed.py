@@ -10,7 +10,7 @@ import shutil
 import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -83,7 +83,7 @@ def write_packed(
             advance(len(band))
         file.flush()
         os.fsync(file.fileno())
-    model = {"spec": asdict(spec), "quant": quant, "origin": origin, "tensors": entries}
+    model = {"spec": spec.to_json(), "quant": quant, "origin": origin, "tensors": entries}
     manifest = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(model), "model": model}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 

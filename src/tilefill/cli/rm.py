@@ -23,7 +23,7 @@ def command(names: tuple[str, ...], quant: str | None, with_source: bool) -> Non
         name = inert(removal.name)
         for entry in removal.entries:
             if entry.folder.exists():  # two names may lead to one copy
-                notice(f"Removed the {entry.quant} copy of {name}: {size_text(entry.remove())} freed.")
+                notice(f"Removed the {entry.quant} copy of {inert(entry.name)}: {size_text(entry.remove())} freed.")
         if (download := removal.download) and download.exists():
             shared = " Run `hf cache prune` to free the files in the hub's shared store."
             advice = shared if download.storage.shares_blobs() else ""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilefill.families.config import Config
 from tilefill.families.family import Family
 from tilefill.families.qwen2 import qwen_spec
-from tilefill.graph.spec import DiffusionRules, ModelSpec
+from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, ModelSpec
 
 _MASK = 151665
 
@@ -16,7 +16,7 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     rules = DiffusionRules(
         mask_token=config.token("mask_token_id", spec.vocab, _MASK),
         shifted=True,
-        block=config.integer("bd_size", 32),
+        block=config.integer("bd_size", 32, most=MAX_BLOCK),
         tempered=True,
         raw_when_greedy=True,
         attention="blocks",

@@ -100,7 +100,8 @@ def describe_gguf(gguf: Gguf) -> ModelSpec:
     header = _header(gguf, name)
     config = _family_config(gguf, header, name)
     spec = architecture.family.describe(config, Config(header.source, {}))
-    if architecture.borrowed:
+    # A shifted `dream` file is Dream itself, which has biases.
+    if architecture.borrowed and not (spec.diffusion and header.flag(_SHIFT, True)):
         spec = replace(spec, qkv_bias=any(tensor.endswith(".attn_q.bias") for tensor in gguf.tensors))
     if name == "llama" and config.has("num_experts"):  # Mixtral
         spec = replace(spec, experts=replace(plain_experts(config, STANDARD_KEYS.ffn_width), normalized=True))
@@ -187,7 +188,8 @@ def _family_config(gguf: Gguf, header: Config, name: str) -> Config:
         values["num_experts_per_tok"] = header.integer(f"{name}.expert_used_count", most=values["num_experts"])
         if name == "llada-moe":
             keys = replace(keys, ffn_width=expert_width)
-    stored = {keys.vocab: _tensor(gguf, _EMBED).shape[0], keys.tied_head: _HEAD not in gguf.tensors}
+    is_tied = _HEAD not in gguf.tensors and name != "llada-moe"  # as llama.cpp has it
+    stored = {keys.vocab: _tensor(gguf, _EMBED).shape[0], keys.tied_head: is_tied}
     plain = transformer_spec(name, header.with_defaults(values | stored), Config(header.source, {}), (), keys)
 
     for size in (*_SIZES, "vocab", "tied_head"):

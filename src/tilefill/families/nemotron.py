@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilefill.families.config import Config
 from tilefill.families.family import STANDARD_TENSORS, Family, transformer_spec
-from tilefill.graph.spec import DiffusionRules, ModelSpec
+from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, ModelSpec
 
 _DEFAULTS = {"head_dim": 128, "max_position_embeddings": 262144, "rms_norm_eps": 1e-5, "rope_theta": 1e6}
 _MASK = 100
@@ -21,7 +21,7 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     rules = DiffusionRules(
         mask_token=config.token("mask_token_id", spec.vocab, _MASK),
         shifted=False,
-        block=config.integer("block_size", 32),
+        block=config.integer("block_size", 32, most=MAX_BLOCK),
         attention="causal",
     )
     return replace(spec, diffusion=rules)

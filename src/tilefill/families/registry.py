@@ -21,6 +21,7 @@ from tilefill.families import (
 from tilefill.families.adapted import as_diffusion_model
 from tilefill.families.config import Config
 from tilefill.families.family import Family
+from tilefill.families.variants import Variants
 from tilefill.graph.spec import ModelSpec
 
 _LEFT_TO_RIGHT = (llama, mistral, smollm3, qwen2, qwen3)
@@ -35,7 +36,7 @@ def describe(checkpoint: Checkpoint, variant: str | None = None) -> ModelSpec:
     config = Config(f"config.json of {checkpoint.name}", checkpoint.config)
     generation = Config(f"generation_config.json of {checkpoint.name}", checkpoint.generation_config)
     family = _family(config)
-    spec = family.variants.applied(family.describe(config, generation), checkpoint, variant)
+    spec = family.variants.applied(family.describe(config, generation), checkpoint.name, checkpoint.title, variant)
     if config.get("architectures", [])[:1] == [family.scorer]:
         labels = config.integer("num_labels", len(config.section("id2label").values) or _DEFAULT_LABELS)
         spec = replace(spec, labels=labels, tied_head=False)
@@ -44,13 +45,19 @@ def describe(checkpoint: Checkpoint, variant: str | None = None) -> ModelSpec:
     return as_diffusion_model(spec, Config(f"diffusion_config.json of {checkpoint.name}", checkpoint.diffusion_config))
 
 
+def as_variant(spec: ModelSpec, name: str, variant: str) -> ModelSpec:
+    """For a model that has no config any more."""
+    return (FAMILIES[spec.family].variants if spec.family in FAMILIES else Variants()).applied(spec, name, "", variant)
+
+
 def caveats(spec: ModelSpec) -> list[str]:
     """What to warn of on loading, a line each. It needs only the spec, which is all that a packed folder keeps."""
     family = FAMILIES.get(spec.family)
     if family is None:
         return []
     variant = family.variants.choices.get(spec.variant)
-    unverified = filter(None, (family.unverified, variant and variant.unverified))
+    impostor = spec.family == "dream" and not spec.qkv_bias and "another family converted to GGUF's dream"
+    unverified = filter(None, (family.unverified, variant and variant.unverified, impostor))
     return family.variants.caveat(spec) + [
         f"Support for {part} is unverified: it follows a description, and was not run against its authors' code."
         for part in unverified

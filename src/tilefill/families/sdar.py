@@ -6,7 +6,7 @@ from tilefill.families.config import Config
 from tilefill.families.family import Family
 from tilefill.families.qwen3 import qwen3_spec
 from tilefill.families.variants import Variant, Variants
-from tilefill.graph.spec import DiffusionRules, ModelSpec
+from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, ModelSpec
 
 _MASK = 151669
 _USUAL_BLOCK = 4
@@ -26,7 +26,7 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     rules = DiffusionRules(
         mask_token=config.token("mask_token_id", spec.vocab, _MASK),
         shifted=False,
-        block=config.integer("block_size", _USUAL_BLOCK),
+        block=config.integer("block_size", _USUAL_BLOCK, most=MAX_BLOCK),
         tempered=True,
         attention="blocks",
         blocks_from_start=True,

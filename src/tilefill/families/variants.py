@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tilefill.checkpoint.source import Checkpoint
 from tilefill.errors import InvalidOption, UnsupportedModel
 from tilefill.graph.spec import ModelSpec
 
@@ -30,18 +29,18 @@ class Variants:
     unsupported: Mapping[str, str] = field(default_factory=dict)
     """Look-alikes to refuse, each with the pattern of its names."""
 
-    def applied(self, spec: ModelSpec, checkpoint: Checkpoint, asked: str | None) -> ModelSpec:
+    def applied(self, spec: ModelSpec, model: str, title: str, asked: str | None) -> ModelSpec:
         """`spec` as the variant that its config settles, else the one asked for, else the one in its name."""
         if asked is not None:
-            self._check(spec, checkpoint.name, asked)
+            self._check(spec, model, asked)
         if spec.variant or not self.choices:
             return spec
-        name = asked or self._named_in(checkpoint.title)
+        name = asked or self._named_in(title)
         if name is not None:
             assert spec.diffusion
             return replace(spec, variant=name, diffusion=replace(spec.diffusion, **self.choices[name].rules))
         if not self.fallback:
-            raise InvalidOption(f"the config and name of {checkpoint.name} do not settle its variant; {self._remedy}")
+            raise InvalidOption(f"the config and name of {model} do not settle its variant; {self._remedy}")
         return spec
 
     def caveat(self, spec: ModelSpec) -> list[str]:
@@ -59,7 +58,7 @@ class Variants:
         if not isinstance(asked, str) or asked not in self.choices:
             raise InvalidOption(f"{spec.family} has no variant {asked!r}; {self._remedy}")
         if spec.variant not in ("", asked):
-            raise InvalidOption(f"the config of {model} makes it {spec.variant}, not {asked}; drop {_OPTION}")
+            raise InvalidOption(f"the files of {model} make it {spec.variant}, not {asked}; drop {_OPTION}")
 
     def _named_in(self, title: str) -> str | None:
         for name, pattern in self.unsupported.items():

@@ -3,14 +3,17 @@
 Packed folders store these fields, so a new one needs a default that means what earlier releases did.
 """
 
+import dataclasses
 import math
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
 from tilefill.errors import InvalidOption
 
 Order = Literal["confidence", "entropy", "margin", "random"]
 Shapes = dict[str, tuple[int, ...]]
+MAX_BLOCK = 128
+"""In block diffusion the last block may overhang the answer by this much, which a request's spare pages cover."""
 
 
 @dataclass(frozen=True)
@@ -27,8 +30,6 @@ class DiffusionRules:
     """How a fixed number of steps shares out the masks: evenly (LLaDA), or by falling time (Dream)."""
     tempered: bool = False
     """Confidence is taken after temperature and filters (Dream), not from the raw logits (LLaDA)."""
-    raw_when_greedy: bool = False
-    """Even so, filters are ignored at temperature 0."""
     default_max_tokens: int = 256
     """Under full attention, where it sizes the canvas."""
     tail: int | None = None
@@ -43,6 +44,8 @@ class DiffusionRules:
     """A block fills left to right in parts of this size."""
     edit_threshold: float | None = None
     """The confidence at which a pass replaces a token that the open block already holds."""
+    raw_when_greedy: bool = False
+    """Filters are ignored at temperature 0."""
 
     def block_end(self, position: int, prompt_length: int) -> int:
         assert self.block
@@ -178,9 +181,20 @@ class ModelSpec:
     def parameters(self) -> int:
         return sum(map(math.prod, self.tensor_shapes().values()))
 
+    def to_json(self) -> dict[str, Any]:
+        """Later fields are written only where they matter, so that older releases open what they can run."""
+        values = _without_later_defaults(self, "experts")
+        return values | {"diffusion": self.diffusion and _without_later_defaults(self.diffusion, "attention")}
+
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "ModelSpec":
-        """The inverse of `dataclasses.asdict`, after a trip through JSON."""
+        """The inverse of `to_json`, after a trip through JSON."""
         fields = {name: tuple(value) if isinstance(value, list) else value for name, value in fields.items()}
         rules, experts = fields.pop("diffusion", None), fields.pop("experts", None)
         return cls(**fields, diffusion=rules and DiffusionRules(**rules), experts=experts and Experts(**experts))
+
+
+def _without_later_defaults(record: ModelSpec | DiffusionRules, first_later: str) -> dict[str, Any]:
+    values, fields = asdict(record), dataclasses.fields(record)
+    unset = {field.name for field in fields[list(values).index(first_later) :] if values[field.name] == field.default}
+    return {name: value for name, value in values.items() if name not in unset}

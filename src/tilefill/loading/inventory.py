@@ -50,6 +50,8 @@ def plan_removal(name: str, quant: str | None, with_source: bool) -> Removal:
         raise InvalidOption("an empty name is not a model; give one that `tilefill list` shows")
     if with_source and existing_path(name):
         raise InvalidOption(f"{name} is your own file or folder, and only downloads are removed; drop --source")
+    if with_source and quant:
+        raise InvalidOption("--quant picks a packed copy and not a download; drop it, or name one as org/name:QUANT")
     named = _named(name)
     copies = [entry for entry in cache.entries() if _is_copy_of(entry, name, named)]
     entries = tuple(entry for entry in copies if quant is None or entry.quant.casefold() == quant.casefold())

@@ -34,4 +34,4 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
         for name, text in tokenizer.files().items():
             (folder / name).write_text(text, encoding="utf-8")
         with threadpool_limits(threads):  # calibration is mostly BLAS
-            write_packed(folder, spec, source.quant, origin, formats, bands)
+            write_packed(folder, spec, source.quant, origin, formats, source.checked(bands))

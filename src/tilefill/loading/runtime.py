@@ -5,7 +5,7 @@ import hashlib
 import os
 import time
 import warnings
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from tilefill import _native, families, host
@@ -109,7 +109,7 @@ def start(name: Name, options: LoadOptions) -> Runtime:
     cost = given_cost or _measured_cost(backend, packed, options.kv, threads)
     trace = None
     if options.trace is not None:
-        header = {"model": source.name, "spec": asdict(source.spec), "quant": source.quant, "kv": options.kv}
+        header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
         trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
     engine = Engine(backend, pass_rows_for(cost), pages_for(context), trace)
     return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, time.perf_counter() - started)

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
 from tilefill.checkpoint import recipe
 from tilefill.checkpoint.cache import cached_pack
 from tilefill.checkpoint.packed import Packed, write_packed
+from tilefill.errors import CorruptFile
 from tilefill.graph.spec import ModelSpec
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.tiles.formats import Format
@@ -55,6 +58,18 @@ class Source:
     def random_weights(self) -> bool:
         return self.origin == RANDOM_ORIGIN
 
+    def checked(self, bands: Bands) -> Bands:
+        """Some downloaders make the whole file first, so one that is unfinished has the right size."""
+        for name, own in groupby(bands, itemgetter(0)):
+            # Models that were deepened with new layers may start these at zero.
+            format, is_blank = self.formats[name], not name.endswith(("_bias", ".o", "down"))
+            for _, band in own:
+                scales = band.reshape(-1, format.tile_bytes)[:, format.code_bytes :] if format.is_integer else band
+                is_blank = is_blank and not (scales & 0x7F).any()
+                yield name, band
+            if is_blank:
+                raise CorruptFile(f"{self.name} has only zeros in {name}, as an unfinished download has; get it again")
+
     def weights(self, threads: int) -> Packed:
         if not isinstance(self.home, CacheKey):
             return self.home()
@@ -62,7 +77,7 @@ class Source:
         identity = f"{os.pathsep.join(map(str, self.home.paths)) or self.name} {self.quant}"
 
         def write(folder: Path) -> None:
-            write_packed(folder, self.spec, self.quant, origin, self.formats, self.bands(threads))
+            write_packed(folder, self.spec, self.quant, origin, self.formats, self.checked(self.bands(threads)))
 
         label = f"{Path(self.name).name or self.spec.family}-{self.quant}"
         return cached_pack(label, identity, origin, write, name=self.name, sources=self.home.paths)

@@ -1,6 +1,7 @@
 """From a name to its Source: a packed folder, a shape, a GGUF model or a safetensors checkpoint."""
 
 import os
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -41,9 +42,7 @@ def open_source(name: Name, quant: str = "auto", adapter: Name | None = None, va
         source = _packed_source(os.fspath(name), folder, quant)
     else:
         source = _shape_source(os.fspath(name), quant)
-    if variant not in (None, source.spec.variant):
-        raise InvalidOption(f"{name} cannot be run as the variant {variant!r:.40}; drop variant (--variant)")
-    return source
+    return source if variant is None else replace(source, spec=families.as_variant(source.spec, source.name, variant))
 
 
 def _checkpoint_source(name: Name, quant: str, adapter: Name | None, variant: str | None) -> Source:

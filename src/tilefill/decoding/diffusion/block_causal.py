@@ -14,8 +14,6 @@ from tilefill.decoding.request import Decoding, Request
 from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Answer, Step
 
-MAX_BLOCK = 128
-"""The last block may overhang the answer by this much, which a request's spare pages cover."""
 _MASK_FREE_PASSES = 16
 
 

@@ -4,13 +4,13 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal, TypeVar, get_args
 
 from tilefill.decoding.checks import flag, number, one_of, whole_number
-from tilefill.decoding.diffusion.block_causal import MAX_BLOCK, BlockCausal
+from tilefill.decoding.diffusion.block_causal import BlockCausal
 from tilefill.decoding.diffusion.blockwise import Blockwise, Cache
 from tilefill.decoding.diffusion.choice import Choice, Select
 from tilefill.decoding.diffusion.windowed import Windowed
 from tilefill.decoding.request import Decoding, Request
 from tilefill.errors import InvalidOption
-from tilefill.graph.spec import DiffusionRules, Order
+from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, Order
 
 Preset = Literal["fast", "threshold", "exact"]
 _Value = TypeVar("_Value")

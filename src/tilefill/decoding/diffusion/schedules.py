@@ -34,7 +34,9 @@ def quotas_for(blocks: Sequence[int], steps: int | None, schedule: str) -> list[
     if steps is None:
         return [repeat(1) for _ in blocks]
     if steps < len(blocks):
-        raise InvalidOption(f"{steps} steps cannot fill {len(blocks)} blocks; raise steps, or lower max_tokens")
+        raise InvalidOption(
+            f"{steps} steps cannot fill {len(blocks)} blocks; raise steps or block, or set max_tokens (-n) lower"
+        )
     # Steps beyond this many would commit nothing.
     steps = min(steps, 16 * sum(blocks))
     # A short first or last block takes only its share.

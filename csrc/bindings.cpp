@@ -21,6 +21,8 @@ template <class T, size_t Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Vector = Array<const float, 1>;
 using NormArgument = Fields<Vector, float>;
+using Memory = Array<uint8_t, 1>;
+using ReadArgument = Fields<size_t, size_t, size_t>;
 using Ints = List<int>;
 using RopeArgument = Fields<List<float>, float, float, int>;
 using RoutingArgument = Fields<int, int, int, bool, bool, float, Vector>;
@@ -85,11 +87,56 @@ nb::tuple search(const Array<const float, 2>& weights, const Vector& importance,
   return nb::make_tuple(to_numpy(std::move(codes)), to_numpy(std::move(scales)), to_numpy(std::move(minimums)));
 }
 
+struct File {
+  std::shared_ptr<DirectFile> shared;
+};
+
+Read read_of(const ReadArgument& fields, const Memory& memory) {
+  const auto& [offset, bytes, place] = fields.plain();
+  require(bytes <= memory.size() && place <= memory.size() && DirectFile::padded(bytes) <= memory.size() - place,
+          "a read does not fit its memory");
+  return {offset, bytes, memory.data() + place};
+}
+
+void stage(Executor& executor, const File& file, const Memory& memory,
+           const List<Fields<int, int, List<ReadArgument>>>& listed, bool overlap) {
+  std::vector<Transfer> transfers;
+  for (const auto& fields : listed) {
+    const auto& [first_op, last_op, reads] = fields.plain();
+    transfers.push_back({first_op, last_op, {}});
+    for (const ReadArgument& read : reads) transfers.back().reads.push_back(read_of(read, memory));
+  }
+  executor.stage(
+      std::make_unique<Stager>(file.shared, std::move(transfers), std::make_shared<Memory>(memory), overlap));
+}
+
+void bind_file(nb::module_& module) {
+  nb::exception<ReadError>(module, "ReadError");
+  nb::class_<File>(module, "DirectFile")
+      .def("__init__",
+           [](File* self, const nb::bytes& path) { new (self) File{std::make_shared<DirectFile>(path.c_str())}; })
+      .def(
+          "read",
+          [](const File& self, const ReadArgument& fields, const Memory& memory) {
+            const Read read = read_of(fields, memory);
+            const nb::gil_scoped_release released;
+            self.shared->read(read.offset, read.bytes, read.to);
+          },
+          "read"_a, "memory"_a.noconvert());
+}
+
 void bind_executor(nb::module_& module) {
   nb::class_<Executor>(module, "Executor")
-      .def(nb::init<const std::string&, int, const Ints&, const std::string&, int, int, int, int, const Executor*>(),
-           "kernels"_a, "threads"_a, "buffer_widths"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
-           "share_kv"_a.none() = nb::none())
+      .def(
+          "__init__",
+          [](Executor* self, const std::string& kernels, int threads, const List<Fields<int, int>>& places,
+             const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv) {
+            std::vector<Buffer> buffers;
+            for (const auto& place : places) buffers.push_back({std::get<0>(place), std::get<1>(place)});
+            new (self) Executor(kernels, threads, buffers, kv_type, pages, layers, kv_heads, head_dim, share_kv);
+          },
+          "kernels"_a, "threads"_a, "buffers"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
+          "share_kv"_a.none() = nb::none())
       .def("add_embed",
            [](Executor& self, const Matrix& table, int output) {
              self.append([&](Workspace& space) { return make_embed(space, table, output); });
@@ -137,6 +184,14 @@ void bind_executor(nb::module_& module) {
            [](Executor& self, int input, const NormArgument& norm, const Matrix& matrix) {
              self.append([&](Workspace& space) { return make_head(space, input, norm_of(norm), matrix); });
            })
+      .def("add_stored_embed",
+           [](Executor& self, const File& file, size_t offset, const std::string& format, int outputs, int inputs,
+              int output) {
+             self.append([&](Workspace& space) {
+               return make_stored_embed(space, file.shared, offset, format_named(format), outputs, inputs, output);
+             });
+           })
+      .def("stage", stage, "file"_a, "memory"_a.noconvert(), "transfers"_a, "overlap"_a)
       .def("run", run)
       .def("copy_page", &Executor::copy_page)
       .def("copy_slot", &Executor::copy_slot)
@@ -157,6 +212,7 @@ NB_MODULE(_native, module) {
                               std::make_shared<Array<const uint8_t, 1>>(data));
           },
           "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
+  bind_file(module);
   bind_executor(module);
 
   module.def("search_scales", search, "weights"_a.noconvert(), "importance"_a.noconvert(), "bits"_a, "with_minimum"_a);

@@ -11,13 +11,20 @@ namespace {
 
 constexpr size_t kMaxRows = 1 << 17;
 
-std::vector<Buffer> make_buffers(const std::vector<int>& widths) {
-  std::vector<Buffer> buffers;
-  for (int width : widths) {
-    require(width > 0 && width <= 1 << 22 && width % kTile == 0, "a buffer's width is out of range");
-    buffers.push_back({width, {}});
+std::vector<Buffer> checked(std::vector<Buffer> buffers) {
+  for (const Buffer& buffer : buffers) {
+    require(buffer.width > 0 && buffer.width <= 1 << 22 && buffer.width % kTile == 0,
+            "a buffer's width is out of range");
+    require(buffer.offset >= 0 && buffer.offset <= 1 << 24, "a buffer's offset is out of range");
   }
   return buffers;
+}
+
+void lay_out(Workspace& space, size_t rows) {
+  int floats = 0;
+  for (const Buffer& buffer : space.buffers) floats = std::max(floats, buffer.offset + buffer.width);
+  space.arena.reserve(sizeof(float) * floats * rows);
+  for (Buffer& buffer : space.buffers) buffer.data = space.arena.data<float>() + buffer.offset * rows;
 }
 
 }  // namespace
@@ -34,18 +41,22 @@ size_t Workspace::reserve_thread_memory(size_t bytes) {
   return stride;
 }
 
-Executor::Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths,
-                   const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim,
-                   const Executor* share_kv)
+Executor::Executor(const std::string& kernels, int threads, std::vector<Buffer> buffers, const std::string& kv_type,
+                   int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv)
     : space_{
           .kernels = find_kernels(kernels),
           .pool = ThreadPool(threads),
           .kv = share_kv ? share_kv->space_.kv : std::make_shared<KvStore>(kv_type, pages, layers, kv_heads, head_dim),
-          .buffers = make_buffers(buffer_widths)} {}
+          .buffers = checked(std::move(buffers))} {}
 
 void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op) {
   std::lock_guard lock(mutex_);
   ops_.push_back(make_op(space_));
+}
+
+void Executor::stage(std::unique_ptr<Stager> stager) {
+  std::lock_guard lock(mutex_);
+  stager_ = std::move(stager);
 }
 
 void Executor::copy_page(int from, int to) {
@@ -101,15 +112,19 @@ std::vector<Answer> Executor::run(const Batch& batch) {
   check(batch);
   Pass pass{.batch = batch, .rows = std::vector<int>(batch.tokens.size())};
   std::iota(pass.rows.begin(), pass.rows.end(), 0);
-  for (Buffer& buffer : space_.buffers) buffer.memory.reserve(sizeof(float) * buffer.width * pass.count());
+  lay_out(space_, pass.count());
+  if (stager_) stager_->begin_pass();
 
   op_seconds_.assign(ops_.size(), 0.0);
   auto started = std::chrono::steady_clock::now();
   for (auto op = ops_.begin(); op != ops_.end() && pass.count() > 0; ++op) {
     const auto next = std::find_if(op + 1, ops_.end(), [](const auto& later) { return later->streams_weights(); });
+    const int index = int(op - ops_.begin());
+    if (stager_) stager_->before(index);
     (*op)->run(pass, next == ops_.end() ? nullptr : next->get());
+    if (stager_) stager_->after(index);
     const auto now = std::chrono::steady_clock::now();
-    op_seconds_[op - ops_.begin()] = std::chrono::duration<double>(now - started).count();
+    op_seconds_[index] = std::chrono::duration<double>(now - started).count();
     started = now;
   }
   return std::move(pass.answers);

@@ -5,20 +5,22 @@
 
 #include "fork_aware_mutex.h"
 #include "ops/op.h"
+#include "stager.h"
 
 namespace tilefill {
 
 class Executor {
  public:
   // With `share_kv`, the KV store is that executor's, and the two may run at once on different pages.
-  Executor(const std::string& kernels, int threads, const std::vector<int>& buffer_widths, const std::string& kv_type,
-           int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv);
+  Executor(const std::string& kernels, int threads, std::vector<Buffer> buffers, const std::string& kv_type, int pages,
+           int layers, int kv_heads, int head_dim, const Executor* share_kv);
 
   void append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op);
+  void stage(std::unique_ptr<Stager> stager);
   std::vector<Answer> run(const Batch& batch);
   void copy_page(int from, int to);
   void copy_slot(int from, int to);
-  // How long each op took in the latest pass.
+  // How long each op took in the latest pass, with any wait for its weights.
   std::vector<double> op_seconds();
 
  private:
@@ -27,6 +29,7 @@ class Executor {
   ForkAwareMutex mutex_;
   Workspace space_;
   std::vector<std::unique_ptr<Op>> ops_;
+  std::unique_ptr<Stager> stager_;
   std::vector<double> op_seconds_;
 };
 

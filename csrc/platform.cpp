@@ -1,10 +1,14 @@
 #include "platform.h"
 
+#include <fcntl.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
+#include <cerrno>
 #include <new>
 #include <stdexcept>
+#include <system_error>
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -95,6 +99,58 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 
 Pages::~Pages() {
   if (data_) munmap(data_, bytes_);
+}
+
+namespace {
+
+ReadError system_failure() { return ReadError(std::generic_category().message(errno)); }
+
+void drop_cached([[maybe_unused]] int descriptor) {
+#if !defined(__APPLE__)
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+#endif
+}
+
+}  // namespace
+
+DirectFile::DirectFile(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+  if (descriptor_ < 0) throw system_failure();
+#if defined(__APPLE__)
+  direct_ = fcntl(descriptor_, F_NOCACHE, 1) == 0;
+#else
+  // Some file systems refuse. Their pages are dropped after each read instead.
+  direct_ = fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
+  posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
+#endif
+  drop_cached(descriptor_);
+  opened_ = stamp();
+}
+
+DirectFile::~DirectFile() { close(descriptor_); }
+
+DirectFile::Stamp DirectFile::stamp() const {
+  struct stat status{};
+  fstat(descriptor_, &status);
+#if defined(__APPLE__)
+  return {status.st_size, status.st_mtimespec.tv_sec, status.st_mtimespec.tv_nsec};
+#else
+  return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+#endif
+}
+
+void DirectFile::read(size_t offset, size_t bytes, uint8_t* to) const {
+  constexpr size_t kCachedStep = 4 << 20;
+  for (size_t done = 0; done < bytes;) {
+    const size_t wanted = padded(bytes) - done;
+    const ssize_t count =
+        pread(descriptor_, to + done, direct_ ? wanted : std::min(wanted, kCachedStep), offset + done);
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) throw system_failure();
+    if (!direct_) drop_cached(descriptor_);
+    done += count;
+    if (done < bytes && (count == 0 || stamp() != opened_)) throw ReadError("it has been cut short");
+  }
+  if (stamp() != opened_) throw ReadError("it has changed since the model was loaded");
 }
 
 }  // namespace tilefill

@@ -1,8 +1,10 @@
 // Everything that depends on the operating system or asks the CPU what it can do.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -39,6 +41,32 @@ class Pages {
  private:
   void* data_ = nullptr;
   size_t bytes_ = 0;
+};
+
+struct ReadError : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// A file that is read past the page cache, so that its bytes take memory only where they are put.
+class DirectFile {
+ public:
+  static constexpr size_t kAlignment = 4096;
+  static size_t padded(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
+
+  explicit DirectFile(const std::string& path);
+  DirectFile(const DirectFile&) = delete;
+  ~DirectFile();
+
+  // The offset and `to` must be aligned, with room for padded(bytes). Throws ReadError, also if the file has changed.
+  void read(size_t offset, size_t bytes, uint8_t* to) const;
+
+ private:
+  using Stamp = std::array<int64_t, 3>;
+  Stamp stamp() const;
+
+  int descriptor_;
+  bool direct_ = false;
+  Stamp opened_;
 };
 
 }  // namespace tilefill

@@ -65,9 +65,8 @@ class Mixture : public Op {
         Inputs::add_bands(bounds, int(index + 1) - bounds.back());
       }
     }
-    Buffer& hidden = space_.expert_hidden;
-    hidden.width = down_.inputs();
-    hidden.memory.reserve(sizeof(float) * hidden.width * uses.size());
+    space_.expert_hidden.reserve(sizeof(float) * down_.inputs() * uses.size());
+    const Buffer hidden{.width = down_.inputs(), .data = space_.expert_hidden.data<float>()};
     expand(Inputs(space_, buffer_, &norm_, inward_, bounds, rows.data()), uses, hidden);
     contract(Inputs(space_, hidden, nullptr, {&down_, 1}, bounds, nullptr), uses, next);
   }

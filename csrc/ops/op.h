@@ -15,9 +15,10 @@ namespace tilefill {
 
 // Activations: a row of floats for each row of the pass.
 struct Buffer {
-  int width;
-  Pages memory;
-  float* row(int index) const { return memory.data<float>() + size_t(index) * width; }
+  int width = 0;
+  int offset = 0;  // in the arena, in floats for each row
+  float* data = nullptr;
+  float* row(int index) const { return data + size_t(index) * width; }
 };
 
 struct Norm {
@@ -48,8 +49,7 @@ struct Workspace {
   std::shared_ptr<KvStore> kv;
   std::vector<Buffer> buffers;
   // Grown on demand, and shared because ops run one at a time.
-  Pages quantized_inputs, float_inputs, thread_memory;
-  Buffer expert_hidden;
+  Pages arena, quantized_inputs, float_inputs, thread_memory, expert_hidden;
 
   Buffer& buffer(int index, int width);
   // Gives each thread at least this many bytes, and returns the distance between two threads' areas.
@@ -77,6 +77,9 @@ class Op {
 };
 
 std::unique_ptr<Op> make_embed(Workspace& space, Matrix table, int output);
+// The same, from a table that stays in its file.
+std::unique_ptr<Op> make_stored_embed(Workspace& space, std::shared_ptr<DirectFile> file, size_t offset, Format format,
+                                      int outputs, int inputs, int output);
 // output (+)= norm(input) times the matrices, side by side, plus the bias.
 std::unique_ptr<Op> make_project(Workspace& space, int input, std::optional<Norm> norm, std::vector<Matrix> matrices,
                                  std::optional<std::vector<float>> bias, int output, bool accumulate);

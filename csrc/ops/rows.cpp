@@ -1,5 +1,8 @@
 // Ops that bring rows into a pass and drop them from it.
+#include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "../require.h"
 #include "op.h"
@@ -22,6 +25,44 @@ class Embed : public Op {
   Workspace& space_;
   const Matrix table_;
   const Buffer& output_;
+};
+
+class StoredEmbed : public Op {
+ public:
+  StoredEmbed(Workspace& space, std::shared_ptr<DirectFile> file, size_t offset, Format format, int outputs, int inputs,
+              int output)
+      : output_(space.buffer(output, inputs)),
+        file_(std::move(file)),
+        offset_(offset),
+        strip_bytes_(size_t(inputs / kTile) * tile_bytes(format)),
+        format_(format),
+        outputs_(outputs),
+        memory_(DirectFile::padded(strip_bytes_) + DirectFile::kAlignment) {}
+
+  // Tokens go in order, so that each strip is read once.
+  void run(Pass& pass, const Op*) override {
+    const auto token_of = [&](int row) { return pass.batch.tokens[pass.rows[row]]; };
+    std::vector<int> order(pass.count());
+    std::iota(order.begin(), order.end(), 0);
+    std::ranges::sort(order, {}, token_of);
+    int held = -1;
+    for (int row : order) {
+      const int token = token_of(row), strip = token / kTile;
+      require(token >= 0 && token < outputs_, "a token is outside the vocabulary");
+      const size_t start = offset_ + strip * strip_bytes_, lead = start % DirectFile::kAlignment;
+      if (std::exchange(held, strip) != strip) file_->read(start - lead, lead + strip_bytes_, memory_.data());
+      Matrix(memory_.data() + lead, strip_bytes_, format_, kTile, output_.width, nullptr)
+          .read_output(token % kTile, output_.row(row));
+    }
+  }
+
+ private:
+  const Buffer& output_;
+  const std::shared_ptr<DirectFile> file_;
+  const size_t offset_, strip_bytes_;
+  const Format format_;
+  const int outputs_;
+  const Pages memory_;
 };
 
 // Once the last layer has stored its keys and values, only rows with a query have any work left.
@@ -54,6 +95,11 @@ class KeepQueried : public Op {
 
 std::unique_ptr<Op> make_embed(Workspace& space, Matrix table, int output) {
   return std::make_unique<Embed>(space, std::move(table), output);
+}
+
+std::unique_ptr<Op> make_stored_embed(Workspace& space, std::shared_ptr<DirectFile> file, size_t offset, Format format,
+                                      int outputs, int inputs, int output) {
+  return std::make_unique<StoredEmbed>(space, std::move(file), offset, format, outputs, inputs, output);
 }
 
 std::unique_ptr<Op> make_keep_queried(Workspace& space, std::vector<int> buffers) {

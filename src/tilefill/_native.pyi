@@ -12,18 +12,26 @@ _Norm: TypeAlias = tuple[_Floats, float]
 _Rope: TypeAlias = tuple[Sequence[float], float, float, int]
 # chosen, groups, chosen groups, sigmoid, normalized, scale, bias
 _Routing: TypeAlias = tuple[int, int, int, bool, bool, float, _Floats]
+# offset in the file, bytes, offset in the memory
+_Read: TypeAlias = tuple[int, int, int]
 # row, temperature, noise key, tempered, banned tokens, top, target (-1 for none), logits
 _Query: TypeAlias = tuple[int, float, int, bool, Sequence[int], int, int, bool]
 
 class Matrix:
     def __init__(self, data: NDArray[np.uint8], format: str, outputs: int, inputs: int) -> None: ...
 
+class ReadError(Exception): ...
+
+class DirectFile:
+    def __init__(self, path: bytes, /) -> None: ...
+    def read(self, read: _Read, memory: NDArray[np.uint8], /) -> None: ...
+
 class Executor:
     def __init__(
         self,
         kernels: str,
         threads: int,
-        buffer_widths: Sequence[int],
+        buffers: Sequence[tuple[int, int]],  # width, and offset in the arena
         kv_type: str,
         pages: int,
         layers: int,
@@ -32,6 +40,17 @@ class Executor:
         share_kv: Executor | None = None,
     ) -> None: ...
     def add_embed(self, table: Matrix, output: int, /) -> None: ...
+    def add_stored_embed(
+        self, file: DirectFile, offset: int, format: str, outputs: int, inputs: int, output: int, /
+    ) -> None: ...
+    def stage(
+        self,
+        file: DirectFile,
+        memory: NDArray[np.uint8],
+        transfers: Sequence[tuple[int, int, Sequence[_Read]]],  # first op, last op, reads
+        overlap: bool,
+        /,
+    ) -> None: ...
     def add_project(
         self,
         input: int,

@@ -1,6 +1,8 @@
 """What this machine offers: cores, memory and a name."""
 
 import contextlib
+import ctypes
+import gc
 import os
 import platform
 import resource
@@ -76,6 +78,17 @@ def peak_memory() -> int:
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def resident_memory() -> int:
+    return int(psutil.Process().memory_info().rss)
+
+
+def release_free_memory() -> None:
+    """glibc keeps what has been freed, and it counts as resident."""
+    gc.collect()
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def cpu_name() -> str:

@@ -13,6 +13,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 PAGE_SLOTS = 32
+SPARE_PAGES = 5
+"""Beyond its own positions, a request may copy one shared page and use scratch slots."""
 _MASK_64 = (1 << 64) - 1
 
 

@@ -75,7 +75,9 @@ def matrix(rng, outputs, inputs, risk=0.0):
 
 def executor(rng, risk):
     kv, norm = rng.choice(["f32", "f16", "q8", "q4"]), (np.ones(32, np.float32), 1e-5)
-    made = call(rng, _native.Executor, rng.choice(KERNELS), 2, [32, 128, 64], kv, 4, 2, 1, 32, risk=risk)
+    made = call(
+        rng, _native.Executor, rng.choice(KERNELS), 2, [(32, 0), (128, 32), (64, 160)], kv, 4, 2, 1, 32, risk=risk
+    )
     if made is None:
         return None
     routing = (2, 2, 1, rng.random() < 0.5, True, 1.0, np.zeros(4, np.float32))
@@ -137,7 +139,7 @@ def uninitialised(rng):
         call(rng, made.add_project, 2, None, [nothing], None, 0, True, risk=0)
     for method in (_native.Executor.op_seconds, _native.Executor.copy_page):
         call(rng, method, None, *[0, 1] * (method.__name__ == "copy_page"), risk=0)
-    call(rng, made.__init__, "portable", 1, [32], "f16", 1, 1, 1, 32, risk=0)
+    call(rng, made.__init__, "portable", 1, [(32, 0)], "f16", 1, 1, 1, 32, risk=0)
 
 
 def forked(rng):

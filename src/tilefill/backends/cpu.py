@@ -9,11 +9,16 @@ import numpy as np
 from tilefill import _native
 from tilefill.backends.base import Batch
 from tilefill.backends.readout import answer_from_logits, choose_among, filters_matter
-from tilefill.errors import DeviceUnavailable
-from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Mixture, Op, Project
+from tilefill.backends.staging import StagedWeights
+from tilefill.errors import DeviceUnavailable, OutOfMemory
+from tilefill.graph.arena import activation_arena
+from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Mixture, Op, Project, matrices_used
 from tilefill.step import Answer, Query
+from tilefill.tiles.formats import TILE, Format
 from tilefill.tiles.layout import Tensor, unpack
 from tilefill.tiles.quantize import Floats
+
+_BLOCK_BYTES, _ROW_BYTES, _THREAD_BYTES, _RANKED_BYTES = 44, 2 << 10, 1 << 20, 128
 
 
 def chosen_kernel() -> str:
@@ -23,6 +28,29 @@ def chosen_kernel() -> str:
     if name not in supported:
         raise DeviceUnavailable(f"this CPU cannot run TILEFILL_KERNEL={name}; unset it or use {', '.join(supported)}")
     return name
+
+
+def working_bytes(graph: Graph, formats: Mapping[str, Format], rows: int, threads: int) -> int:
+    """A bound on what a pass takes beyond weights and KV: the arena, and the scratch of csrc/ops."""
+    spec, shapes, experts = graph.spec, graph.spec.tensor_shapes(), graph.spec.experts
+    quantized = floats = 0
+    for op in graph.ops:
+        for name in matrices_used(op):
+            inputs = shapes[name][1] * (experts.chosen if experts and ".expert_" in name else 1)
+            if formats[name].is_integer:
+                quantized = max(quantized, inputs // TILE * _BLOCK_BYTES)
+            else:
+                floats = max(floats, inputs)
+    floats += activation_arena(graph).size + spec.head_dim + spec.head_outputs // 64
+    floats += experts.chosen * (experts.width + 8) + experts.count + TILE if experts else 0
+    strip = formats["embed"].packed_bytes((TILE, spec.width))
+    # Sampling in Python holds a few more rows, in double precision.
+    sampling = _scratch_bytes(spec.vocab) + 64 * spec.vocab
+    return rows * (4 * floats + quantized + _ROW_BYTES) + threads * _THREAD_BYTES + strip + sampling
+
+
+def _scratch_bytes(vocab: int) -> int:
+    return 4 * vocab * 32
 
 
 class CpuBackend:
@@ -36,14 +64,18 @@ class CpuBackend:
         pages: int,
         threads: int,
         share_kv: "CpuBackend | None" = None,
+        staged: StagedWeights | None = None,
+        max_rows: int | None = None,
     ) -> None:
+        """With `max_rows`, no pass takes more than `working_bytes` for that many."""
+        self._staged, self._max_rows = staged, max_rows
         self.graph, self.pages, self.kernel = graph, pages, chosen_kernel()
-        spec, widths = graph.spec, list(graph.buffer_widths.values())
+        spec, offsets = graph.spec, activation_arena(graph).offsets
         self._tensors = tensors
         self._executor: _native.Executor = _native.Executor(
             self.kernel,
             threads,
-            widths,
+            [(width, offsets[name]) for name, width in graph.buffer_widths.items()],
             kv,
             pages,
             spec.layers,
@@ -53,6 +85,8 @@ class CpuBackend:
         )
         for op in graph.ops:
             self._add(op)
+        if staged:
+            staged.attach(self._executor)
 
     def copy_page(self, source: int, target: int) -> None:
         self._executor.copy_page(source, target)
@@ -64,17 +98,34 @@ class CpuBackend:
         return self._executor.op_seconds()
 
     def run(self, batch: Batch) -> list[Answer]:
-        results = self._executor.run(
-            batch.tokens,
-            batch.positions,
-            batch.slots,
-            batch.visible,
-            batch.sequences,
-            batch.tables,
-            batch.substitutes,
-            [self._native_query(query) for query in batch.queries],
-        )
-        return [_finish(Answer(*fields), query) for fields, query in zip(results, batch.queries, strict=True)]
+        if self._max_rows is None:
+            return self._run(batch, batch.queries)
+        if len(batch.tokens) > self._max_rows:
+            raise OutOfMemory(
+                f"the memory budget allows {self._max_rows} rows a pass; make the decoder's steps smaller"
+            )
+        return [answer for queries in self._affordable(batch.queries) for answer in self._run(batch, queries)]
+
+    def _affordable(self, queries: Sequence[Query]) -> list[list[Query]]:
+        """The pass runs once for each group, if all the queries' scratch rows would not fit together."""
+        vocab, groups, held = self.graph.spec.vocab, [list[Query]()], 0
+        for query in queries:
+            size = 4 * vocab * _needs_logits(query) + _RANKED_BYTES * min(query.sampling.top_k, vocab)
+            if groups[-1] and held + size > _scratch_bytes(vocab):
+                groups.append([])
+                held = 0
+            groups[-1].append(query)
+            held += size
+        return groups
+
+    def _run(self, batch: Batch, queries: Sequence[Query]) -> list[Answer]:
+        rows = batch.tokens, batch.positions, batch.slots, batch.visible, batch.sequences
+        try:
+            results = self._executor.run(*rows, batch.tables, batch.substitutes, list(map(self._native_query, queries)))
+        except _native.ReadError as error:
+            assert self._staged
+            raise self._staged.refusal(error) from None
+        return [_finish(Answer(*fields), query) for fields, query in zip(results, queries, strict=True)]
 
     def _native_query(self, query: Query) -> tuple[int, float, int, bool, Sequence[int], int, int, bool]:
         sampling = query.sampling
@@ -87,7 +138,10 @@ class CpuBackend:
         executor, spec, buffer = self._executor, self.graph.spec, list(self.graph.buffer_widths).index
         match op:
             case Embed():
-                executor.add_embed(self._matrix(op.table), buffer(op.output))
+                if self._staged and not self._staged.is_resident(op.table):
+                    self._staged.add_embed(executor, op.table, buffer(op.output))
+                else:
+                    executor.add_embed(self._matrix(op.table), buffer(op.output))
             case Project():
                 norm = self._norm(op.norm) if op.norm else None
                 matrices = [self._matrix(name) for name in op.matrices]

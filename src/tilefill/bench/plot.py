@@ -1,6 +1,5 @@
 """Draws a bench report: the cost of a pass by row count, and the roofline."""
 
-import io
 from collections import defaultdict
 from itertools import count, cycle
 from pathlib import Path
@@ -8,30 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from tilefill.errors import InvalidOption
-from tilefill.files import write_atomically
-
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot_path(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise InvalidOption(f"cannot tell a picture format from {path}; end its name with {', '.join(_FORMATS)}")
-    if path.is_dir():
-        raise InvalidOption(f"{path} is a folder; give --plot a file name")
-    try:
-        import matplotlib  # noqa: F401
-    except ImportError:
-        raise InvalidOption("--plot needs matplotlib; install tilefill's `plot` extra, or matplotlib itself") from None
+from tilefill.plots import new_figure, save_figure
 
 
 def draw(report: dict[str, Any], path: Path) -> None:
-    from matplotlib.figure import Figure
-
     model, machine = report["model"], report["machine"]
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
     title = f"{model['name']} at {model['quant']}, measured on {machine['cpu']}, {machine['threads']} threads"
-    figure.suptitle(title, parse_math=False)
+    figure = new_figure(title, 11, 4.4)
     costs, roofline = figure.subplots(1, 2)
 
     rows = [point["rows"] for point in report["row_costs"]]
@@ -60,6 +42,4 @@ def draw(report: dict[str, Any], path: Path) -> None:
     for axes in (costs, roofline):
         axes.legend(fontsize="small", ncols=2)
         axes.grid(alpha=0.3)
-    picture = io.BytesIO()
-    figure.savefig(picture, format=path.suffix[1:].lower(), dpi=110)
-    write_atomically(path, picture.getvalue())
+    save_figure(figure, path)

@@ -1,5 +1,6 @@
 """Packs a model's tensors a band of outputs at a time, on several threads."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -12,12 +13,19 @@ from tilefill.tiles.layout import Bytes
 
 _BAND_WEIGHTS = 1 << 21
 _MAX_WORKERS = 8
+_BYTES_A_WEIGHT = 24
 
 
 def bands_of(shape: tuple[int, ...], weights: int = _BAND_WEIGHTS) -> list[slice]:
     """Whole strips of about this many weights. A vector is one band."""
     outputs = shape[0] if len(shape) == 1 else max(1, weights // shape[1] // TILE) * TILE
     return [slice(start, min(start + outputs, shape[0])) for start in range(0, shape[0], outputs)]
+
+
+def packing_bytes(spec: ModelSpec, threads: int) -> int:
+    """A bound on the memory that `packed_bands` takes."""
+    band = min(_BAND_WEIGHTS, max(map(math.prod, spec.tensor_shapes().values())))
+    return _BYTES_A_WEIGHT * band * min(threads, _MAX_WORKERS)
 
 
 def packed_bands(spec: ModelSpec, pack: Callable[[str, slice], Bytes], threads: int) -> Iterator[tuple[str, Bytes]]:

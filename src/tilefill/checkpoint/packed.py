@@ -17,8 +17,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilefill.checkpoint.recipe import packed_size
+from tilefill.checkpoint.stored import read_bytes
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
 from tilefill.files import cache_root, read_json
+from tilefill.graph.residency import ALIGNMENT
 from tilefill.graph.spec import ModelSpec
 from tilefill.progress import progress_bar, size_text
 from tilefill.tiles.formats import FORMATS, Format
@@ -26,7 +28,7 @@ from tilefill.tiles.layout import Bytes, Tensor
 
 MANIFEST, WEIGHTS = "tilefill.json", "weights.bin"
 _FORMAT, _VERSION = "tilefill-packed", 1
-_ALIGNMENT = 4096
+_CHECKED_BYTES = 1 << 20
 _CLOCK_TICK_NS = 20_000_000
 
 
@@ -36,6 +38,9 @@ class Packed:
     origin: str
     """Identifies what the weights were made from."""
     tensors: dict[str, Tensor]
+    """Mapped, so they take no memory until they are read."""
+    path: Path
+    offsets: dict[str, int]
 
 
 class Manifest(NamedTuple):
@@ -76,7 +81,7 @@ def write_packed(
     with (folder / WEIGHTS).open("wb") as file, progress_bar(f"Packing to {quant}", total) as advance:
         for name, band in bands:
             if name not in entries:
-                file.write(bytes(-file.tell() % _ALIGNMENT))
+                file.write(bytes(-file.tell() % ALIGNMENT))
                 entries[name] = {"format": formats[name].name, "offset": file.tell(), "crc32": 0}
             file.write(band.data)
             entries[name]["crc32"] = zlib.crc32(band.data, entries[name]["crc32"])
@@ -131,12 +136,21 @@ def open_packed(folder: Path) -> Packed:
     identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, manifest)
     stamp = cache_root() / "verified" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
     if not os.path.exists(stamp):  # noqa: PTH110 (unlike pathlib, it raises nothing for an unreadable cache)
-        for name, tensor in tensors.items():
-            if zlib.crc32(tensor.data.data) != manifest.entries[name][2]:
-                raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")
+        _verify(path, manifest, tensors)
         # File times are coarse: a write within the same tick as the last would leave them as they are.
         if abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS:
             with contextlib.suppress(OSError):
                 stamp.parent.mkdir(parents=True, exist_ok=True)
                 stamp.touch()
-    return Packed(manifest.spec, manifest.origin, tensors)
+    offsets = {name: offset for name, (_, offset, _) in manifest.entries.items()}
+    return Packed(manifest.spec, manifest.origin, tensors, path, offsets)
+
+
+def _verify(path: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
+    """By reading, since going through the mapping would make the whole file resident."""
+    for name, (_, offset, expected) in manifest.entries.items():
+        checksum, end = 0, offset + len(tensors[name].data)
+        for start in range(offset, end, _CHECKED_BYTES):
+            checksum = zlib.crc32(read_bytes(path, start, min(_CHECKED_BYTES, end - start)), checksum)
+        if checksum != expected:
+            raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")

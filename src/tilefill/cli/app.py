@@ -83,7 +83,7 @@ def execute(arguments: Sequence[str]) -> int:
         print_refusal(error)
         return _BAD_INPUT if isinstance(error, _INPUT_ERRORS) else _FAILED
     except MemoryError:
-        print_refusal("out of memory; close other programs, or use --quant q4 or a smaller --context")
+        print_refusal("out of memory; close other programs, or use --memory-budget")
         return _FAILED
     except OSError as error:
         print_refusal(f"{error}; check the path, its permissions and the free space")

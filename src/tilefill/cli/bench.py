@@ -14,6 +14,7 @@ from tilefill.cli.output import print_json
 from tilefill.decoding.request import Decoder
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import LoadOptions, start
+from tilefill.plots import check_plot_path
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 
@@ -59,7 +60,7 @@ def command(
     if peer_model and not peer:
         raise InvalidOption("--peer-model is for the peer; add --peer with the path of llama-bench")
     if picture:
-        plot.check_plot_path(picture)
+        check_plot_path(picture)
     program, power = peer and find_program(peer), PowerMeter(power_command) if power_command else None
     runtime = start(model, load)
     with closing(runtime.engine):

@@ -8,9 +8,13 @@ import click
 from tilefill.backends.base import kv_page_bytes
 from tilefill.cli.options import json_option, load_options
 from tilefill.cli.output import print_facts, print_json
+from tilefill.cli.plan_report import draw_plan, plan_fields, plan_in_words
+from tilefill.errors import InvalidOption
+from tilefill.loading.budget import MemoryPlan
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.loading.source import Source
 from tilefill.model.model import Model
+from tilefill.plots import check_plot_path
 from tilefill.progress import notice, size_text
 from tilefill.step import pages_for
 
@@ -20,14 +24,25 @@ _SIZES = ("layers", "width", "heads", "kv_heads", "head_dim", "ffn_width", "voca
 @click.command("info")
 @click.argument("name", metavar="MODEL")
 @click.option("--save-profile", type=Path, metavar="FILE", help="Load the model and save its cost table.")
+@click.option("--plot", "picture", type=Path, metavar="FILE", help="Draw the plan for --memory-budget.")
 @json_option
 @load_options
-def command(name: str, save_profile: Path | None, as_json: bool, load: LoadOptions) -> None:
+def command(name: str, save_profile: Path | None, picture: Path | None, as_json: bool, load: LoadOptions) -> None:
     """Describe a model and the memory that it needs.
 
     Only configs are read, and no weights are fetched, unless the model is GGUF or --save-profile is given.
     """
-    fields = _fields(load.open(name), load)
+    if picture:
+        check_plot_path(picture)
+        if load.memory_budget is None:
+            raise InvalidOption("--plot draws the plan for a budget; add --memory-budget")
+    source = load.open(name)
+    plan = None if load.memory_budget is None else load.plan(source)[1]
+    fields = _fields(source, load, plan)
+    if plan and save_profile is None and (message := plan.staging_notice()):
+        notice(message)
+    if plan and picture:
+        draw_plan(plan, picture)
     if save_profile is not None:
         runtime = start(name, load)
         with Model(runtime):
@@ -39,8 +54,8 @@ def command(name: str, save_profile: Path | None, as_json: bool, load: LoadOptio
         print_facts(_in_words(fields))
 
 
-def _fields(source: Source, load: LoadOptions) -> dict[str, Any]:
-    spec, context = source.spec, load.context_for(source.spec)
+def _fields(source: Source, load: LoadOptions, plan: MemoryPlan | None) -> dict[str, Any]:
+    spec, context = source.spec, plan.needs.context if plan else load.context_for(source.spec)
     return {
         "model": source.name,
         "family": spec.family,
@@ -56,6 +71,7 @@ def _fields(source: Source, load: LoadOptions) -> dict[str, Any]:
         "kv_bytes": pages_for(context) * kv_page_bytes(spec, load.kv),
         "context": context,
         "max_context": spec.max_context,
+        "plan": plan and plan_fields(plan),
     }
 
 
@@ -74,4 +90,5 @@ def _in_words(fields: dict[str, Any]) -> dict[str, object]:
         "Context": "{context} tokens (at most {max_context})".format_map(fields),
         "Weights": f"{size_text(fields['weight_bytes'])} at {fields['quant']}",
         "KV cache": f"{size_text(fields['kv_bytes'])} at {fields['kv']}, when the context is full",
+        **(plan_in_words(fields["plan"]) if fields["plan"] else {}),
     }

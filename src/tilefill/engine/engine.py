@@ -21,7 +21,8 @@ from tilefill.trace import TraceWriter
 
 MAX_ACTIVE_JOBS = 64
 _RESPONSIVE_SECONDS = 0.5
-_PASS_ROWS = (32, 64, 128, 256)
+MAX_PASS_ROWS = 256
+_PASS_ROWS = (32, 64, 128, MAX_PASS_ROWS)
 
 
 def pass_rows_for(cost: CostTable) -> int:

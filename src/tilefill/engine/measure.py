@@ -14,6 +14,7 @@ _CONTEXT = _ROWS[-1]
 MEASURING_PAGES = pages_for(_CONTEXT)
 # Large models get fewer repeats and row counts: a first load should not take minutes.
 _SECONDS_A_COUNT, _LONGEST_PASS, _REPEATS = 0.4, 1.0, 7
+_PROPORTIONAL = 1.5
 
 
 def measure_costs(backend: Backend, device: str) -> CostTable:
@@ -22,14 +23,16 @@ def measure_costs(backend: Backend, device: str) -> CostTable:
     for page in range(MEASURING_PAGES):
         backend.copy_page(0, page)  # untouched memory reads faster than real pages do
     backend.run(_batch(1, backend.graph.spec.vocab))
-    measured = []
+    measured, seconds = [], []
     for rows in _ROWS:
         samples: list[np.ndarray] = []
         while len(samples) < _REPEATS and np.sum(samples) < _SECONDS_A_COUNT:
             backend.run(_batch(rows, backend.graph.spec.vocab))
             samples.append(np.bincount(kinds, backend.op_seconds()))
         measured.append(np.min(samples, axis=0) / (1, 1, _CONTEXT))
-        if rows >= 32 and min(map(sum, samples)) > _LONGEST_PASS:
+        seconds.append(min(map(sum, samples)))
+        # Further counts are scaled from the last, which would be wrong while a fixed cost such as staging shows.
+        if rows >= 32 and seconds[-1] > max(_LONGEST_PASS, _PROPORTIONAL * seconds[-2]):
             break
     # More rows never cost less; a sample that says so was disturbed.
     columns = (tuple(accumulate(column[::-1], min))[::-1] for column in np.transpose(measured).tolist())

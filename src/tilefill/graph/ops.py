@@ -73,6 +73,28 @@ class Head(NamedTuple):
 Op = Embed | Project | Attention | Gated | Mixture | KeepQueried | Head
 
 
+def buffers_used(op: Op) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Those that it reads, and those that it writes."""
+    match op:
+        case Embed():
+            return (), (op.output,)
+        case Project(accumulate=True):
+            return (op.input, op.output), (op.output,)
+        case Project() | Attention() | Gated():
+            return (op.input,), (op.output,)
+        case Mixture():
+            return (op.buffer,), (op.buffer,)
+        case KeepQueried():
+            return op.buffers, op.buffers
+        case Head():
+            return (op.input,), ()
+
+
+def matrices_used(op: Op) -> tuple[str, ...]:
+    """Those that it multiplies by."""
+    return op.matrices if isinstance(op, Project | Gated | Mixture | Head) else ()
+
+
 @dataclass(frozen=True)
 class Graph:
     spec: ModelSpec

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import math
 import os
 import time
 import warnings
@@ -12,27 +13,27 @@ from tilefill import _native, families, host
 from tilefill.backends.base import KV_BITS, Backend, kv_page_bytes
 from tilefill.backends.cpu import CpuBackend, chosen_kernel
 from tilefill.backends.reference import ReferenceBackend
+from tilefill.backends.staging import StagedWeights
 from tilefill.checkpoint.packed import Packed
 from tilefill.checkpoint.recipe import QUANTS
 from tilefill.cost import CostTable
 from tilefill.decoding.checks import one_of, whole_number
 from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine, pass_rows_for
-from tilefill.engine.measure import MEASURING_PAGES, measure_costs
+from tilefill.engine.measure import measure_costs
 from tilefill.errors import InvalidOption, OutOfMemory, TilefillError
 from tilefill.files import cache_root
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import ModelSpec
+from tilefill.loading.budget import MemoryPlan, Needs, least_pages, parse_budget, plan_memory
 from tilefill.loading.source import Name, Source
 from tilefill.loading.sources import open_source
-from tilefill.progress import size_text
+from tilefill.progress import notice, size_text
 from tilefill.step import pages_for
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.trace import TraceWriter
 
 DEVICES = ("auto", "cpu", "reference")
 _DEFAULT_CONTEXT = 4096
-SPARE_PAGES = 5
-"""Beyond its own positions, a request may copy one shared page and use scratch slots."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class LoadOptions:
     adapter: Name | None = None
     trace: Name | None = None
     variant: str | None = None
+    memory_budget: int | str | None = None
 
     def __post_init__(self) -> None:
         one_of("quant", self.quant, ("auto", *QUANTS))
@@ -55,12 +57,28 @@ class LoadOptions:
             whole_number("context", self.context, 2)
         if self.threads is not None:
             whole_number("threads", self.threads, 1, 1024)
+        if self.memory_budget is not None:
+            parse_budget(self.memory_budget)
+            if self.device == "reference":
+                raise InvalidOption("the reference back end unpacks every weight; drop memory_budget, or use the CPU")
         for name in ("cost_profile", "adapter", "trace"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise InvalidOption(f"{name} is {getattr(self, name)!r:.40}; give a path")
 
     def open(self, name: Name) -> Source:
         return open_source(name, self.quant, self.adapter, self.variant)
+
+    def plan(self, source: Source) -> tuple[Tokenizer, MemoryPlan | None]:
+        """The tokenizer comes first, because a budget has to cover it."""
+        context, earlier_peak, tokenizer = self.context_for(source.spec), host.peak_memory(), source.tokenizer()
+        if self.memory_budget is None:
+            return tokenizer, None
+        needs = Needs.measure(source, self.kv, context, self.thread_count, earlier_peak)
+        return tokenizer, plan_memory(needs, parse_budget(self.memory_budget), may_shorten_context=self.context is None)
+
+    @property
+    def thread_count(self) -> int:
+        return int(self.threads or host.default_threads())
 
     def context_for(self, spec: ModelSpec) -> int:
         if self.context is not None and self.context > spec.max_context:
@@ -96,17 +114,12 @@ def start(name: Name, options: LoadOptions) -> Runtime:
     source = options.open(name)
     for caveat in families.caveats(source.spec):
         warnings.warn(caveat, stacklevel=3)
-    context, threads = options.context_for(source.spec), int(options.threads or host.default_threads())
-    pages = _affordable_pages(source, options, context)
-    tokenizer, packed = source.tokenizer(), source.weights(threads)
-
-    graph = lower(source.spec)
-    backend: Backend
-    if options.device == "reference":
-        backend = ReferenceBackend(graph, packed.tensors, options.kv, pages)
-    else:
-        backend = CpuBackend(graph, packed.tensors, options.kv, pages, threads)
-    cost = given_cost or _measured_cost(backend, packed, options.kv, threads)
+    tokenizer, plan = options.plan(source)
+    context, threads = plan.needs.context if plan else options.context_for(source.spec), options.thread_count
+    packed, backend = _start_within(plan) if plan else _start_mapped(source, options, context)
+    cost = given_cost or _measured_cost(
+        backend, packed, options.kv, threads, plan.residency.staged_bytes if plan else 0
+    )
     trace = None
     if options.trace is not None:
         header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
@@ -115,25 +128,51 @@ def start(name: Name, options: LoadOptions) -> Runtime:
     return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, time.perf_counter() - started)
 
 
+def _start_mapped(source: Source, options: LoadOptions, context: int) -> tuple[Packed, Backend]:
+    pages, threads = _affordable_pages(source, options, context), options.thread_count
+    packed, graph = source.weights(threads), lower(source.spec)
+    if options.device == "reference":
+        return packed, ReferenceBackend(graph, packed.tensors, options.kv, pages)
+    return packed, CpuBackend(graph, packed.tensors, options.kv, pages, threads)
+
+
+def _start_within(plan: MemoryPlan) -> tuple[Packed, Backend]:
+    needs = plan.needs
+    wanted, available = needs.fixed_bytes + plan.residency.size, host.available_memory() + host.resident_memory()
+    if wanted > available:
+        raise OutOfMemory(
+            f"this plan takes {size_text(wanted)}, but {size_text(available)} is available; lower --memory-budget"
+        )
+    if message := plan.staging_notice():
+        notice(message)
+    packed = needs.source.weights(plan.packing_threads)
+    host.release_free_memory()
+    staged = StagedWeights(packed, plan.residency)
+    options = needs.kv, plan.pages, needs.threads
+    return packed, CpuBackend(needs.graph, staged.tensors, *options, staged=staged, max_rows=needs.max_rows)
+
+
 def _affordable_pages(source: Source, options: LoadOptions, context: int) -> int:
     """At least one full context. Pages take memory only once they are used, so the rest is only a ceiling."""
     on_reference = options.device == "reference"
     weights = 4 * source.spec.parameters if on_reference else source.weight_bytes
     page_bytes = kv_page_bytes(source.spec, "f32" if on_reference else options.kv)
-    needed, available = max(pages_for(context) + SPARE_PAGES, MEASURING_PAGES), host.available_memory()
+    needed, available = least_pages(context), host.available_memory()
     if weights + needed * page_bytes > available:
         raise OutOfMemory(
             f"{source.name} needs {size_text(weights)} for weights and {size_text(needed * page_bytes)} for KV, but "
-            f"{size_text(available)} is available; use --quant q4, a smaller --context or --kv q8"
+            f"{size_text(available)} is available; use --memory-budget, --quant q4, a smaller --context or --kv q8"
         )
     return max(needed, min(MAX_ACTIVE_JOBS * needed, (available - weights) // 2 // page_bytes))
 
 
-def _measured_cost(backend: Backend, packed: Packed, kv: str, threads: int) -> CostTable:
+def _measured_cost(backend: Backend, packed: Packed, kv: str, threads: int, staged_bytes: int) -> CostTable:
     """Measured once for each machine, build and shape of model, so that later runs plan alike."""
     device = f"{host.cpu_name()}, {backend.kernel}, {threads} threads"
     shapes = [(tensor.shape, tensor.format.name) for tensor in packed.tensors.values()]
-    key = repr((device, kv, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
+    # Plans differ a little from run to run, with the interpreter's own size.
+    staging = round(4 * math.log2(staged_bytes)) if staged_bytes else None
+    key = repr((device, kv, staging, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
     path = cache_root() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
     with contextlib.suppress(InvalidOption):
         return CostTable.load(path)

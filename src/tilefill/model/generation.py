@@ -12,10 +12,10 @@ from tilefill.decoding.request import Decoder, Request
 from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.graph.spec import ModelSpec
-from tilefill.loading.runtime import SPARE_PAGES, Runtime
+from tilefill.loading.runtime import Runtime
 from tilefill.model.options import Options, checked_tokens
 from tilefill.model.results import Cell, Chunk, Result, Stats
-from tilefill.step import Emit, Mark, pages_for
+from tilefill.step import SPARE_PAGES, Emit, Mark, pages_for
 from tilefill.text.stream import TextStream
 
 

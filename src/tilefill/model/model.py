@@ -41,9 +41,11 @@ def load(
     adapter: Name | None = None,
     trace: Name | None = None,
     variant: str | None = None,
+    memory_budget: int | str | None = None,
 ) -> "Model":
     """Open a folder, a GGUF file, a hub id, `demo-diffusion` or `shape:NAME`. docs/python.md describes the options."""
-    return Model(start(model, LoadOptions(quant, device, kv, context, cost_profile, threads, adapter, trace, variant)))
+    options = LoadOptions(quant, device, kv, context, cost_profile, threads, adapter, trace, variant, memory_budget)
+    return Model(start(model, options))
 
 
 class Model:

@@ -1,10 +1,11 @@
 """Running under a memory budget: the peak under a cgroup limit, and how well transfers hide behind compute.
 
-sudo python benchmarks/staging.py MODEL BUDGET    # Linux; making a memory cgroup needs root
+sudo python benchmarks/staging.py MODEL BUDGET THREADS    # Linux; making a memory cgroup needs root
+
+No other process may have the model open, or its pages stay in the page cache.
 """
 
 import json
-import mmap
 import os
 import subprocess
 import sys
@@ -14,17 +15,18 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
+import psutil
 
-from tilefill import _native, host
+from tilefill import _native
 from tilefill.backends.base import Batch
 from tilefill.backends.cpu import CpuBackend
-from tilefill.backends.staging import StagedWeights
+from tilefill.backends.staging import StagedWeights, huge_pages
 from tilefill.loading.budget import parse_budget
 from tilefill.loading.runtime import LoadOptions
 from tilefill.step import Query, pages_for
 
 CGROUPS = Path("/sys/fs/cgroup")
-MODEL, BUDGET = sys.argv[1:3]
+MODEL, BUDGET, THREADS = sys.argv[1], sys.argv[2], int(sys.argv[3])
 OPTIONS = LoadOptions(quant="q4", context=512, memory_budget=BUDGET)
 
 
@@ -55,13 +57,13 @@ def pass_seconds(backend, rows, repeats=2):
 
 
 def backend_for(plan, packed, staged=None):
-    return CpuBackend(plan.needs.graph, (staged or packed).tensors, "f16", 16, host.default_threads(), staged=staged)
+    return CpuBackend(plan.needs.graph, (staged or packed).tensors, "f16", 16, THREADS, staged=staged)
 
 
 def main(paged_rows=None):
     source = OPTIONS.open(MODEL)
     _, plan = OPTIONS.plan(source)
-    packed, residency = source.weights(host.default_threads()), plan.residency
+    packed, residency = source.weights(THREADS), plan.residency
     file = _native.DirectFile(bytes(packed.path))  # which also empties the page cache of it
     if paged_rows:
         return print(pass_seconds(backend_for(plan, packed), int(paged_rows), 1))
@@ -72,7 +74,7 @@ def main(paged_rows=None):
         stats = json.loads(output)["stats"]
         print(f"peak: {stats['peak_memory_bytes'] / 1e6:.0f} MB resident, {peak() / 1e6:.0f} MB in the cgroup; {stats}")
 
-    slot = np.frombuffer(mmap.mmap(-1, residency.slot_bytes, flags=mmap.MAP_PRIVATE), np.uint8)
+    slot = huge_pages(residency.slot_bytes)
     reads = [
         (packed.offsets[n], len(packed.tensors[n].data), at) for t in residency.transfers for n, at in t.offsets.items()
     ]
@@ -93,6 +95,10 @@ def main(paged_rows=None):
         samples["transfer"].append(transfer_seconds())
         for name, backend in backends.items():
             samples[name].append(pass_seconds(backend, rows, 1))
+    stolen, started = psutil.cpu_times().steal, time.perf_counter()
+    pass_seconds(backends["overlapped"], rows)
+    print(f"cores taken by the hypervisor: {(psutil.cpu_times().steal - stolen) / (time.perf_counter() - started):.2f}")
+    backends.clear()
     with limited() as (prefix, _):
         samples["paged"] = [float(subprocess.check_output([*prefix, sys.executable, *sys.argv, str(rows)]))]
     seconds = {name: median(values) for name, values in samples.items()}
@@ -103,4 +109,4 @@ def main(paged_rows=None):
     return None
 
 
-main(*sys.argv[3:])
+main(*sys.argv[4:])

@@ -12,9 +12,10 @@ import warnings
 import numpy as np
 
 from tilefill import _native
+from tilefill.backends.staging import huge_pages
 from tilefill.tiles.formats import FORMATS
 
-REFUSALS = (ValueError, TypeError, MemoryError, RuntimeError)
+REFUSALS = (ValueError, TypeError, MemoryError, RuntimeError, _native.ReadError)
 KERNELS = _native.supported_kernels()
 NUMBERS = [-(2**63), -(2**31), -33, -1, 0, 1, 2, 3, 31, 32, 33, 64, 2**31 - 1, 2**31, 2**64, np.nan, np.inf, 1e-40]
 outcomes = collections.Counter()
@@ -104,9 +105,19 @@ def batch(rng, rows):
     return at, at, at, [rows] * rows, sequences, [[0, 1, 2], [0, 3, 1]], [(0, 0, 40), (rows - 1, 33, 1)], queries
 
 
+def stage(rng, made):
+    file, memory = _native.DirectFile(os.fsencode(_native.__file__)), huge_pages(3 * 4096)
+    call(rng, _native.DirectFile, b"/no/such/file", risk=0.5)
+    call(rng, file.read, (4096, 5000, 4096), memory, risk=0.5)
+    call(rng, made.add_stored_embed, file, 4096, "q4", 300, 32, 0, risk=0.5)
+    call(rng, made.stage, file, memory, [(1, 2, [(0, 4096, 0)]), (4, 4, [(8192, 100, 4096)])], True, risk=0.5)
+
+
 def fuzz(rng):
     for _ in range(250):
         if made := executor(rng, 0.15):
+            if rng.random() < 0.3:
+                stage(rng, made)
             for _ in range(12):
                 call(rng, made.run, *batch(rng, rng.choice([1, 3, 33, 70])), risk=0.6)
             call(rng, made.copy_page, 0, 1, risk=0.5)

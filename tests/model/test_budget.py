@@ -9,14 +9,27 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scripted import answer, diffusion_rules, make_request
+from scripted import run as run_scripted
 from support import FIXTURES
-from synthetic import MIXTURE, SPEC, exactly, logits_step, packed, random_tokens, random_weights, run_steps
+from synthetic import (
+    MIXTURE,
+    SPEC,
+    exactly,
+    logits_step,
+    make_backend,
+    packed,
+    random_tokens,
+    random_weights,
+    run_steps,
+)
 
 import tilefill
 from tilefill.backends.cpu import CpuBackend
 from tilefill.backends.staging import StagedWeights
 from tilefill.checkpoint.packed import open_packed, write_packed
 from tilefill.engine.engine import Engine
+from tilefill.engine.measure import measure_costs
 from tilefill.graph.ops import lower
 from tilefill.graph.residency import Planner, uses_of
 from tilefill.loading.budget import parse_budget
@@ -137,6 +150,20 @@ def test_the_advice_on_staging_works():
     assert len(advice) >= 2
     for flags in advice[0], advice[-1]:
         assert json.loads(command(*options, "-c", 4096, *flags.split(), "--json").stdout)["plan"]["staged_bytes"] == 0
+
+
+def test_decoders_widen_their_passes_to_pay_for_staging(monkeypatch):
+    """The table of a device with a fixed transfer must reach past where compute takes over."""
+    backend = make_backend()
+    run, rows = backend.run, []
+    monkeypatch.setattr(backend, "run", lambda batch: rows.append(len(batch.tokens)) or run(batch))
+    monkeypatch.setattr(backend, "op_seconds", lambda: [max(8, rows[-1] / 8)] + [0] * (len(backend.graph.ops) - 1))
+    staged = measure_costs(backend, "made up")
+    assert (staged.seconds(1), staged.seconds(64), staged.seconds(256)) == (8, 8, 32)
+    free = replace(staged, body_seconds=tuple(max(2, count) / 8 for count in staged.rows))
+    requests = [make_request(8, 64, diffusion_rules(), cost=cost) for cost in (free, staged)]
+    narrow, wide = (run_scripted(tilefill.Diffusion(), each, lambda _, at, __: answer(at, 0.95)) for each in requests)
+    assert wide.passes < narrow.passes
 
 
 def test_a_roomy_budget_changes_nothing():

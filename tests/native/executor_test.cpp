@@ -1,4 +1,4 @@
-// Runs every op on several threads, and the thread pool alone, so that the sanitizers see more than the kernels.
+// Runs every op on several threads, and the thread pool and the stager alone, for the sanitizers to watch.
 #include "executor.h"
 
 #include <cstdio>
@@ -71,9 +71,32 @@ void check_pool(int threads) {
   }
 }
 
+// The loader's writes and the "ops'" reads of a slot are ordered only by the stager.
+void check_stager(int count) {
+  constexpr size_t kPage = DirectFile::kAlignment;
+  char path[] = "stager-XXXXXX";
+  FILE* file = fdopen(mkstemp(path), "w");
+  for (size_t at = 0; at < count * kPage; ++at) std::fputc(int(at / kPage), file);
+  std::fclose(file);
+  const auto slots = std::make_shared<Pages>(2 * kPage);
+  std::vector<Transfer> transfers;
+  for (int n = 0; n < count; ++n) transfers.push_back({n, n, {{n * kPage, kPage, slots->data() + n % 2 * kPage}}});
+  Stager stager(std::make_shared<DirectFile>(path), transfers, slots, true);
+  std::remove(path);
+  for (int pass = 0; pass < 100; ++pass) {
+    stager.begin_pass();
+    for (int op = 0; op < (pass % 3 ? count : pass % count); ++op) {
+      stager.before(op);
+      EXPECT(slots->data()[op % 2 * kPage] == op && slots->data()[op % 2 * kPage + kPage - 1] == op);
+      stager.after(op);
+    }
+  }
+}
+
 }  // namespace
 
 int main() {
+  for (int transfers : {1, 2, 3, 6}) check_stager(transfers);
   for (int threads : {1, 2, 5}) check_pool(threads);
   for (const Kernels* kernels : supported_kernels()) {
     for (int seed = 0; seed < 12; ++seed) {

@@ -9,7 +9,15 @@ from tilefill import _native
 from tilefill.checkpoint.packed import Packed
 from tilefill.errors import CorruptFile
 from tilefill.graph.residency import ALIGNMENT, Residency
-from tilefill.tiles.layout import Tensor
+from tilefill.tiles.layout import Bytes, Tensor
+
+
+def huge_pages(size: int) -> Bytes:
+    """Direct reads pin their pages one by one, so large ones make them several times quicker."""
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(mapping, np.uint8)
 
 
 class StagedWeights:
@@ -17,10 +25,7 @@ class StagedWeights:
         """Without `overlap`, no transfer starts before it is needed. That is only for comparison."""
         self._packed, self._residency, self._overlap = packed, residency, overlap
         self._addresses = residency.addresses()
-        mapping = mmap.mmap(-1, residency.size, flags=mmap.MAP_PRIVATE)
-        with suppress(AttributeError, OSError):
-            mapping.madvise(mmap.MADV_HUGEPAGE)
-        self._memory = np.frombuffer(mapping, np.uint8)
+        self._memory = huge_pages(residency.size)
         self.tensors = {name: self._placed(name) for name in self._addresses}
         """All but an embedding that is no head. Staged ones hold their bytes only while their ops run."""
         try:
@@ -56,6 +61,6 @@ class StagedWeights:
 
     def _vector(self, name: str) -> Tensor:
         stored = self._packed.tensors[name]
-        pages = np.frombuffer(mmap.mmap(-1, len(stored.data) + -len(stored.data) % ALIGNMENT), np.uint8)
+        pages = huge_pages(len(stored.data) + -len(stored.data) % ALIGNMENT)
         self._file.read((self._packed.offsets[name], len(stored.data), 0), pages)
         return stored._replace(data=pages[: len(stored.data)].copy())

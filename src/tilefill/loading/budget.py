@@ -9,12 +9,12 @@ from tilefill import host
 from tilefill.backends.base import kv_page_bytes
 from tilefill.backends.cpu import working_bytes
 from tilefill.checkpoint.bands import packing_bytes
-from tilefill.decoding.diffusion.block_causal import MAX_BLOCK
 from tilefill.engine.engine import MAX_ACTIVE_JOBS, MAX_PASS_ROWS
 from tilefill.engine.measure import MEASURING_PAGES
 from tilefill.errors import InvalidOption, OutOfMemory
 from tilefill.graph.ops import Graph, lower
 from tilefill.graph.residency import Planner, Residency, uses_of
+from tilefill.graph.spec import MAX_BLOCK
 from tilefill.loading.source import Source
 from tilefill.progress import size_text
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, pages_for

@@ -17,7 +17,7 @@ struct Query {
   std::vector<int> banned;  // never chosen or ranked, though they keep their probability
   int top = 0;
   int target = -1;
-  bool logits = false;
+  bool logits = false, hidden = false;
 };
 
 struct Answer {
@@ -25,7 +25,7 @@ struct Answer {
   double confidence = 0, entropy = 0, margin = 0, target_logprob = 0;
   std::vector<int> top_tokens;
   std::vector<double> top_logprobs;
-  std::vector<float> logits;
+  std::vector<float> logits, hidden;
 };
 
 // A row belongs to a sequence, whose table lists its pages. Slot s lies in page table[s / 32].

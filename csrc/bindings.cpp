@@ -26,7 +26,7 @@ using ReadArgument = Fields<size_t, size_t, size_t>;
 using Ints = List<int>;
 using RopeArgument = Fields<List<float>, float, float, int>;
 using RoutingArgument = Fields<int, int, int, bool, bool, float, Vector>;
-using QueryArgument = Fields<int, float, uint64_t, bool, Ints, int, int, bool>;
+using QueryArgument = Fields<int, float, uint64_t, bool, Ints, int, int, bool, bool>;
 
 std::vector<float> copy_of(const Vector& vector) {
   std::vector<float> copy(vector.size());
@@ -47,6 +47,8 @@ nb::object to_numpy(std::vector<T> values) {
   return nb::ndarray<nb::numpy, T, nb::ndim<1>>(owned->data(), {owned->size()}, owner).cast();
 }
 
+nb::object if_any(std::vector<float>& values) { return values.empty() ? nb::none() : to_numpy(std::move(values)); }
+
 nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints visible, Ints sequences,
              const List<Ints>& tables, const List<Fields<int, int, int>>& substitutes,
              const List<QueryArgument>& queries) {
@@ -55,8 +57,8 @@ nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints v
   for (const Ints& table : tables) batch.tables.push_back(table);
   for (const auto& substitute : substitutes) batch.substitutes.push_back(substitute.plain());
   for (const QueryArgument& query : queries) {
-    const auto& [row, temperature, key, tempered, banned, top, target, logits] = query.plain();
-    batch.queries.push_back({row, temperature, key, tempered, banned, top, target, logits});
+    const auto& [row, temperature, key, tempered, banned, top, target, logits, hidden] = query.plain();
+    batch.queries.push_back({row, temperature, key, tempered, banned, top, target, logits, hidden});
   }
   std::vector<Answer> answers;
   {
@@ -65,9 +67,9 @@ nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints v
   }
   nb::list results;
   for (Answer& answer : answers) {
-    const nb::object logits = answer.logits.empty() ? nb::none() : to_numpy(std::move(answer.logits));
     results.append(nb::make_tuple(answer.token, answer.confidence, answer.entropy, answer.margin, answer.target_logprob,
-                                  answer.top_tokens, answer.top_logprobs, logits));
+                                  answer.top_tokens, answer.top_logprobs, if_any(answer.logits),
+                                  if_any(answer.hidden)));
   }
   return results;
 }
@@ -130,13 +132,15 @@ void bind_executor(nb::module_& module) {
       .def(
           "__init__",
           [](Executor* self, const std::string& kernels, int threads, const List<Fields<int, int>>& places,
-             const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv) {
+             const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv,
+             const Executor* share_threads) {
             std::vector<Buffer> buffers;
             for (const auto& place : places) buffers.push_back({std::get<0>(place), std::get<1>(place)});
-            new (self) Executor(kernels, threads, buffers, kv_type, pages, layers, kv_heads, head_dim, share_kv);
+            new (self) Executor(kernels, threads, buffers, kv_type, pages, layers, kv_heads, head_dim, share_kv,
+                                share_threads);
           },
           "kernels"_a, "threads"_a, "buffers"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
-          "share_kv"_a.none() = nb::none())
+          "share_kv"_a.none() = nb::none(), "share_threads"_a.none() = nb::none())
       .def("add_embed",
            [](Executor& self, const Matrix& table, int output) {
              self.append([&](Workspace& space) { return make_embed(space, table, output); });
@@ -193,6 +197,15 @@ void bind_executor(nb::module_& module) {
            })
       .def("stage", stage, "file"_a, "memory"_a.noconvert(), "transfers"_a, "overlap"_a)
       .def("run", run)
+      .def("multiply",
+           [](Executor& self, const Matrix& matrix, const Vector& row) {
+             std::vector<float> values = copy_of(row);
+             {
+               const nb::gil_scoped_release released;
+               values = self.multiply(matrix, std::move(values));
+             }
+             return to_numpy(std::move(values));
+           })
       .def("copy_page", &Executor::copy_page)
       .def("copy_slot", &Executor::copy_slot)
       .def("op_seconds", &Executor::op_seconds);

@@ -4,6 +4,7 @@
 #include <chrono>
 #include <numeric>
 
+#include "ops/inputs.h"
 #include "require.h"
 
 namespace tilefill {
@@ -42,35 +43,48 @@ size_t Workspace::reserve_thread_memory(size_t bytes) {
 }
 
 Executor::Executor(const std::string& kernels, int threads, std::vector<Buffer> buffers, const std::string& kv_type,
-                   int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv)
-    : space_{
+                   int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv,
+                   const Executor* share_threads)
+    : threads_(share_threads ? share_threads->threads_ : std::make_shared<Threads>(threads)),
+      space_{
           .kernels = find_kernels(kernels),
-          .pool = ThreadPool(threads),
+          .pool = threads_->pool,
           .kv = share_kv ? share_kv->space_.kv : std::make_shared<KvStore>(kv_type, pages, layers, kv_heads, head_dim),
           .buffers = checked(std::move(buffers))} {}
 
 void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   ops_.push_back(make_op(space_));
 }
 
 void Executor::stage(std::unique_ptr<Stager> stager) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   stager_ = std::move(stager);
 }
 
+std::vector<float> Executor::multiply(const Matrix& matrix, std::vector<float> row) {
+  std::lock_guard lock(threads_->turn);
+  require(int(row.size()) == matrix.inputs(), "a row's size does not match its matrix");
+  const Inputs inputs(space_, {.width = matrix.inputs(), .data = row.data()}, nullptr, {&matrix, 1}, 1);
+  std::vector<float> products(size_t(matrix.strips()) * kTile);
+  space_.pool.run(matrix.strips(),
+                  [&](int strip, int) { inputs.multiply(matrix, strip, 0, &products[strip * kTile]); });
+  products.resize(matrix.outputs());
+  return products;
+}
+
 void Executor::copy_page(int from, int to) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   space_.kv->copy_page(from, to);
 }
 
 void Executor::copy_slot(int from, int to) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   space_.kv->copy_slot(from, to);
 }
 
 std::vector<double> Executor::op_seconds() {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   return op_seconds_;
 }
 
@@ -108,7 +122,7 @@ void Executor::check(const Batch& batch) const {
 }
 
 std::vector<Answer> Executor::run(const Batch& batch) {
-  std::lock_guard lock(mutex_);
+  std::lock_guard lock(threads_->turn);
   check(batch);
   Pass pass{.batch = batch, .rows = std::vector<int>(batch.tokens.size())};
   std::iota(pass.rows.begin(), pass.rows.end(), 0);

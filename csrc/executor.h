@@ -12,12 +12,14 @@ namespace tilefill {
 class Executor {
  public:
   // With `share_kv`, the KV store is that executor's, and the two may run at once on different pages.
+  // With `share_threads`, the workers are, and the two take turns: neither's then spin on cores that the other needs.
   Executor(const std::string& kernels, int threads, std::vector<Buffer> buffers, const std::string& kv_type, int pages,
-           int layers, int kv_heads, int head_dim, const Executor* share_kv);
+           int layers, int kv_heads, int head_dim, const Executor* share_kv, const Executor* share_threads = nullptr);
 
   void append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op);
   void stage(std::unique_ptr<Stager> stager);
   std::vector<Answer> run(const Batch& batch);
+  std::vector<float> multiply(const Matrix& matrix, std::vector<float> row);
   void copy_page(int from, int to);
   void copy_slot(int from, int to);
   // How long each op took in the latest pass, with any wait for its weights.
@@ -26,7 +28,13 @@ class Executor {
  private:
   void check(const Batch& batch) const;
 
-  ForkAwareMutex mutex_;
+  struct Threads {
+    explicit Threads(int count) : pool(count) {}
+    ForkAwareMutex turn;
+    ThreadPool pool;
+  };
+
+  const std::shared_ptr<Threads> threads_;
   Workspace space_;
   std::vector<std::unique_ptr<Op>> ops_;
   std::unique_ptr<Stager> stager_;

@@ -68,6 +68,11 @@ class Head : public Op {
       require(query.target >= -1 && query.target < matrix_.outputs(), "a target is outside the vocabulary");
       picks.push_back(int(std::ranges::lower_bound(pass.rows, query.row) - pass.rows.begin()));
       if (query.logits) pass.answers[index].logits.resize(matrix_.outputs());
+      if (query.hidden) {
+        std::vector<float>& hidden = pass.answers[index].hidden;
+        hidden.resize(input_.width);
+        space_.kernels.rms_norm(input_.row(picks.back()), norm_.weight.data(), norm_.eps, input_.width, hidden.data());
+      }
       for (int thread = 0; thread < threads; ++thread) findings[index * threads + thread].top.reserve(query.top);
     }
     std::vector<Summary> summaries(size_t(count) * chunks_);

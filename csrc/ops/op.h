@@ -45,7 +45,7 @@ struct Routing {
 // What the ops of one executor share.
 struct Workspace {
   const Kernels& kernels;
-  ThreadPool pool;
+  ThreadPool& pool;
   std::shared_ptr<KvStore> kv;
   std::vector<Buffer> buffers;
   // Grown on demand, and shared because ops run one at a time.

@@ -16,10 +16,17 @@ from tilefill.errors import (
 
 if TYPE_CHECKING:
     from tilefill.decoding.diffusion.options import Diffusion
+    from tilefill.decoding.search.beam import Beam
+    from tilefill.decoding.search.best_of import BestOfN
+    from tilefill.decoding.speculation.speculative import Speculative
     from tilefill.model.model import Model, load
     from tilefill.model.results import Chunk, Result, Stats
+    from tilefill.step import Candidate
 
 __all__ = [
+    "Beam",
+    "BestOfN",
+    "Candidate",
     "Chunk",
     "ContextOverflow",
     "CorruptFile",
@@ -30,6 +37,7 @@ __all__ = [
     "ModelNotFound",
     "OutOfMemory",
     "Result",
+    "Speculative",
     "Stats",
     "TilefillError",
     "UnsupportedModel",
@@ -39,6 +47,10 @@ __all__ = [
 # Imported at first use, so that the command line starts, and can be interrupted cleanly, before NumPy loads.
 _HOMES = {
     "Diffusion": "decoding.diffusion.options",
+    "Beam": "decoding.search.beam",
+    "BestOfN": "decoding.search.best_of",
+    "Speculative": "decoding.speculation.speculative",
+    "Candidate": "step",
     "Model": "model.model",
     "load": "model.model",
     "Chunk": "model.results",

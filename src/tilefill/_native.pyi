@@ -14,8 +14,8 @@ _Rope: TypeAlias = tuple[Sequence[float], float, float, int]
 _Routing: TypeAlias = tuple[int, int, int, bool, bool, float, _Floats]
 # offset in the file, bytes, offset in the memory
 _Read: TypeAlias = tuple[int, int, int]
-# row, temperature, noise key, tempered, banned tokens, top, target (-1 for none), logits
-_Query: TypeAlias = tuple[int, float, int, bool, Sequence[int], int, int, bool]
+# row, temperature, noise key, tempered, banned tokens, top, target (-1 for none), logits, hidden
+_Query: TypeAlias = tuple[int, float, int, bool, Sequence[int], int, int, bool, bool]
 
 class Matrix:
     def __init__(self, data: NDArray[np.uint8], format: str, outputs: int, inputs: int) -> None: ...
@@ -38,6 +38,7 @@ class Executor:
         kv_heads: int,
         head_dim: int,
         share_kv: Executor | None = None,
+        share_threads: Executor | None = None,
     ) -> None: ...
     def add_embed(self, table: Matrix, output: int, /) -> None: ...
     def add_stored_embed(
@@ -90,6 +91,7 @@ class Executor:
         /,
     ) -> list[tuple[Any, ...]]:
         """One pass, without the GIL. Returns the fields of `step.Answer` for each query."""
+    def multiply(self, matrix: Matrix, row: _Floats, /) -> _Floats: ...
     def copy_page(self, source: int, target: int, /) -> None: ...
     def copy_slot(self, source: int, target: int, /) -> None: ...
     def op_seconds(self) -> list[float]: ...

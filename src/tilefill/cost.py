@@ -13,6 +13,7 @@ from tilefill.files import read_json, write_atomically
 
 _FORMAT, _VERSION = "tilefill-cost-table", 1
 _COLUMNS = ("body_seconds", "head_seconds", "context_seconds")
+_ENERGY = "pass_joules"
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,16 @@ class CostTable:
     """For each position that those rows attend to."""
     stepped: bool = False
     """The device runs fixed buckets, so a row count costs as much as the next listed one."""
+    pass_joules: tuple[float, ...] = ()
+    """Empty where the energy is not known."""
 
     def seconds(self, rows: int, context: int = 0, queries: int | None = None) -> float:
         """The time of one pass. Every row has a query unless `queries` says otherwise."""
         head = self._at(self.head_seconds, rows if queries is None else queries)
         return self._at(self.body_seconds, rows) + head + context * self._at(self.context_seconds, rows)
+
+    def joules(self, rows: int) -> float:
+        return self._at(self.pass_joules, rows)
 
     def _at(self, column: tuple[float, ...], rows: int) -> float:
         if rows == 0:
@@ -48,7 +54,8 @@ class CostTable:
         return column[above - 1] + share * (column[above] - column[above - 1])
 
     def to_json(self) -> dict[str, Any]:
-        return {"format": _FORMAT, "version": _VERSION, **asdict(self)}
+        fields = {name: value for name, value in asdict(self).items() if value != ()}
+        return {"format": _FORMAT, "version": _VERSION, **fields}
 
     def save(self, path: Path) -> None:
         write_atomically(path, json.dumps(self.to_json(), indent=2) + "\n")
@@ -60,7 +67,8 @@ class CostTable:
             raise InvalidOption(f"{path}: {problem}; `tilefill info MODEL --save-profile FILE` writes a sound table")
         body, head, context = (tuple(fields.get(name, [0.0] * len(fields["rows"]))) for name in _COLUMNS)
         device, source = str(fields.get("device", path.stem)), str(fields.get("source", "simulated"))
-        return cls(device, source, tuple(fields["rows"]), body, head, context, fields.get("stepped", False))
+        joules = tuple(fields.get(_ENERGY, ()))
+        return cls(device, source, tuple(fields["rows"]), body, head, context, fields.get("stepped", False), joules)
 
 
 def _problem(fields: dict[str, Any]) -> str | None:
@@ -68,18 +76,19 @@ def _problem(fields: dict[str, Any]) -> str | None:
         return "not a cost table"
     if fields.get("version") != _VERSION:
         return f"cost table version {fields.get('version')!r} is not known to this release"
-    if unknown := fields.keys() - {"format", "version", "device", "source", "rows", "stepped", *_COLUMNS}:
+    if unknown := fields.keys() - {"format", "version", "device", "source", "rows", "stepped", *_COLUMNS, _ENERGY}:
         return f"unknown key {min(unknown)!r}"
     rows = fields.get("rows")
     counts = isinstance(rows, list) and rows and all(type(count) is int for count in rows)
     if not (isinstance(rows, list) and counts and all(low < high for low, high in pairwise([0, *rows]))):
         return "'rows' must be a rising list of positive whole numbers"
-    for name in _COLUMNS:
+    for name in (*_COLUMNS, _ENERGY):
         column = fields.get(name, None if name == "body_seconds" else [0] * len(rows))
         if not isinstance(column, list) or len(column) != len(rows):
             return f"{name!r} must have one entry for each of 'rows'"
         if not all(type(seconds) in (int, float) and 0 <= seconds <= sys.float_info.max for seconds in column):
             return f"{name!r} must hold finite numbers that are not negative"
-    if min(fields["body_seconds"]) == 0:
-        return "'body_seconds' must be above zero"
+    for name in ("body_seconds", _ENERGY):
+        if min(fields.get(name, [1])) == 0:
+            return f"{name!r} must be above zero"
     return None if isinstance(fields.get("stepped", False), bool) else "'stepped' must be true or false"

@@ -5,6 +5,7 @@ list of independent steps and is sent a list of such lists. It yields an `Emit` 
 the decoder when a stop token, a stop string or the token limit ends the text.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -46,6 +47,8 @@ class Query(NamedTuple):
     logits: bool = False
     history: Sequence[int] = ()
     """The tokens that a repetition penalty applies to."""
+    hidden: bool = False
+    """The row's last hidden state, after the final norm."""
 
 
 class Answer(NamedTuple):
@@ -59,6 +62,11 @@ class Answer(NamedTuple):
     top_tokens: Sequence[int] = ()
     top_logprobs: Sequence[float] = ()
     logits: NDArray[np.float32] | None = None
+    hidden: NDArray[np.float32] | None = None
+
+    @property
+    def logprob(self) -> float:
+        return math.log(max(self.confidence, 1e-300))
 
 
 class Fork(NamedTuple):
@@ -76,11 +84,27 @@ class Truncate(NamedTuple):
 
 
 class Move(NamedTuple):
-    """Copy one slot's key and value to another. A path through a token tree is kept by moving its nodes."""
+    """Copy one slot's key and value to another."""
 
     sequence: int
     source: int
     slot: int
+
+
+class Keep(NamedTuple):
+    """Keep one causal path through a token tree: its slots move to `start` on, and all after them is forgotten."""
+
+    sequence: int
+    start: int
+    slots: Sequence[int]
+    tokens: Sequence[int]
+
+    def parts(self) -> list["Move | Truncate"]:
+        moves = [Move(self.sequence, slot, at) for at, slot in enumerate(self.slots, self.start) if slot != at]
+        return [*moves, Truncate(self.sequence, self.start + len(self.slots))]
+
+
+Edit = Fork | Truncate | Move | Keep
 
 
 @dataclass(slots=True)
@@ -98,7 +122,7 @@ class Step:
     substitutes: Sequence[tuple[int, int, int]] = ()
     """(row, slot, stand-in), in row order: that row reads the stand-in where others read the slot."""
     sequence: int = 0
-    edits: Sequence[Fork | Truncate | Move] = ()
+    edits: Sequence[Edit] = ()
     """Applied before the rows run."""
     sparse: bool = False
     """A few rows that belong on the CPU if another device runs the rest."""
@@ -115,11 +139,24 @@ class Mark(NamedTuple):
     revised: bool = False
 
 
+@dataclass(frozen=True)
+class Candidate:
+    """One of the answers that a search weighed."""
+
+    text: str
+    tokens: list[int]
+    score: float
+    reason: str
+    """What the score means, in words."""
+
+
 class Emit(NamedTuple):
     """Tokens that are final, and how the canvas looks after them."""
 
     tokens: Sequence[int]
     canvas: Sequence[Mark] = ()
+    candidates: Sequence[Candidate] = ()
+    """Best first, with the tokens of a search's winner."""
 
 
 def noise_key(seed: int, position: int, step: int = 0, candidate: int = 0) -> int:

@@ -100,7 +100,7 @@ def executor(rng, risk):
 def batch(rng, rows):
     at = list(range(rows))
     asked = sorted(rng.sample(at, rng.randint(0, min(rows, 4))))
-    queries = [(row, rng.choice([0.0, 0.7]), 5, rng.random() < 0.5, [1, 2], 3, 7, True) for row in asked]
+    queries = [(row, rng.choice([0.0, 0.7]), 5, rng.random() < 0.5, [1, 2], 3, 7, True, True) for row in asked]
     sequences = [rng.randrange(2) for _ in at]
     return at, at, at, [rows] * rows, sequences, [[0, 1, 2], [0, 3, 1]], [(0, 0, 40), (rows - 1, 33, 1)], queries
 
@@ -122,6 +122,7 @@ def fuzz(rng):
                 call(rng, made.run, *batch(rng, rng.choice([1, 3, 33, 70])), risk=0.6)
             call(rng, made.copy_page, 0, 1, risk=0.5)
             call(rng, made.copy_slot, 3, 40, risk=0.5)
+            call(rng, made.multiply, matrix(rng, 70, 64), np.ones(64, np.float32), risk=0.5)
             call(rng, made.op_seconds)
         weights, importance = np.ones((3, 64), np.float32), np.ones(64, np.float32)
         call(rng, _native.search_scales, weights, importance, rng.choice([4, 5, 6, 8]), rng.random() < 0.5, risk=0.6)

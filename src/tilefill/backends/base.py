@@ -1,11 +1,14 @@
 """What the engine asks of a back end."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Protocol
 
 from tilefill.graph.ops import Graph
 from tilefill.graph.spec import ModelSpec
 from tilefill.step import PAGE_SLOTS, Answer, Query
+from tilefill.tiles.layout import Tensor
+from tilefill.tiles.quantize import Floats
 
 KV_BITS = {"f16": 16, "q8": 8, "q4": 4, "f32": 32}
 
@@ -45,6 +48,9 @@ class Backend(Protocol):
 
     def copy_slot(self, source: int, target: int) -> None:
         """Slots are numbered across the whole store: page * 32 + offset."""
+
+    def multiplier(self, matrix: Tensor) -> Callable[[Floats], Floats]:
+        """Multiplies one row by a matrix that is no part of the graph, as a draft head's is."""
 
     def op_seconds(self) -> list[float]:
         """How long each of the graph's ops took in the latest pass."""

@@ -1,7 +1,8 @@
 """The C++ executor: vector kernels, a thread pool, and one native call a pass."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import assert_never
 
 import numpy as np
@@ -66,6 +67,7 @@ class CpuBackend:
         share_kv: "CpuBackend | None" = None,
         staged: StagedWeights | None = None,
         max_rows: int | None = None,
+        share_threads: "CpuBackend | None" = None,
     ) -> None:
         """With `max_rows`, no pass takes more than `working_bytes` for that many."""
         self._staged, self._max_rows = staged, max_rows
@@ -82,6 +84,7 @@ class CpuBackend:
             spec.kv_heads,
             spec.head_dim,
             share_kv._executor if share_kv else None,
+            share_threads._executor if share_threads else None,
         )
         for op in graph.ops:
             self._add(op)
@@ -93,6 +96,9 @@ class CpuBackend:
 
     def copy_slot(self, source: int, target: int) -> None:
         self._executor.copy_slot(source, target)
+
+    def multiplier(self, matrix: Tensor) -> Callable[[Floats], Floats]:
+        return partial(self._executor.multiply, _native.Matrix(matrix.data, matrix.format.name, *matrix.shape))
 
     def op_seconds(self) -> list[float]:
         return self._executor.op_seconds()
@@ -127,12 +133,13 @@ class CpuBackend:
             raise self._staged.refusal(error) from None
         return [_finish(Answer(*fields), query) for fields, query in zip(results, queries, strict=True)]
 
-    def _native_query(self, query: Query) -> tuple[int, float, int, bool, Sequence[int], int, int, bool]:
+    def _native_query(self, query: Query) -> tuple[int, float, int, bool, Sequence[int], int, int, bool, bool]:
         sampling = query.sampling
         top = min(max(query.top, sampling.top_k if filters_matter(sampling) else 0), self.graph.spec.vocab)
         target = -1 if query.target is None else query.target
         logits = query.logits or _needs_logits(query)
-        return query.row, sampling.temperature, query.noise_key, sampling.tempered, sampling.banned, top, target, logits
+        choice = sampling.temperature, query.noise_key, sampling.tempered, sampling.banned
+        return query.row, *choice, top, target, logits, query.hidden
 
     def _add(self, op: Op) -> None:
         executor, spec, buffer = self._executor, self.graph.spec, list(self.graph.buffer_widths).index
@@ -190,7 +197,7 @@ def _needs_logits(query: Query) -> bool:
 
 def _finish(answer: Answer, query: Query) -> Answer:
     if answer.logits is not None and _needs_logits(query):
-        return answer_from_logits(answer.logits, query)
+        return answer_from_logits(answer.logits, query)._replace(hidden=answer.hidden)
     if not filters_matter(query.sampling) or np.isnan(answer.entropy):
         return answer
     top_k = query.sampling.top_k

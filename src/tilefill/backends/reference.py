@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import assert_never
 
@@ -43,6 +43,9 @@ class ReferenceBackend:
             entry = self._blocks[source // PAGE_SLOTS, layer][source % PAGE_SLOTS]
             self._blocks[target // PAGE_SLOTS, layer][target % PAGE_SLOTS] = entry
 
+    def multiplier(self, matrix: Tensor) -> Callable[[Floats], Floats]:
+        return unpack(matrix).__matmul__
+
     def op_seconds(self) -> list[float]:
         return self._op_seconds
 
@@ -54,7 +57,10 @@ class ReferenceBackend:
                 started = time.perf_counter()
                 self.apply(op, buffers, batch)
                 self._op_seconds.append(time.perf_counter() - started)
-        return [answer_from_logits(row, query) for row, query in zip(buffers["logits"], batch.queries, strict=True)]
+        return [
+            answer_from_logits(logits, query)._replace(hidden=hidden if query.hidden else None)
+            for logits, hidden, query in zip(buffers["logits"], buffers["final"], batch.queries, strict=True)
+        ]
 
     def apply(self, op: Op, buffers: dict[str, Floats], batch: Batch) -> None:
         match op:
@@ -74,6 +80,7 @@ class ReferenceBackend:
             case KeepQueried():
                 buffers |= {name: buffers[name][[query.row for query in batch.queries]] for name in op.buffers}
             case Head():
+                buffers["final"] = self.norm(buffers[op.input], op.norm)
                 (buffers["logits"],) = self._products(op, buffers)
             case _:
                 assert_never(op)

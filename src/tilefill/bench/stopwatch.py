@@ -9,12 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefill.backends.base import Backend, Batch
+from tilefill.decoding.default import default_decoder
 from tilefill.decoding.request import Decoder, Decoding, Request
 from tilefill.engine.engine import Engine
 from tilefill.engine.job import Job
 from tilefill.loading.runtime import Runtime
-from tilefill.model.generation import default_decoder
 from tilefill.model.model import Model
+from tilefill.model.options import Options
 from tilefill.model.results import Stats
 from tilefill.step import Answer, Emit, Query, Step, Truncate, pages_for
 
@@ -26,7 +27,7 @@ class _Metered:
 
     def __init__(self, backend: Backend) -> None:
         self.graph, self.device, self.kernel, self.pages = backend.graph, backend.device, backend.kernel, backend.pages
-        self._backend = backend
+        self._backend, self.multiplier = backend, backend.multiplier
         self.history: list[list[float]] = []
 
     def run(self, batch: Batch) -> list[Answer]:
@@ -65,6 +66,7 @@ class Stopwatch:
         # No prefix cache: every repeat must do all its work.
         self._engine = Engine(self._backend, runtime.engine.pass_rows, 0, runtime.engine.trace)
         self._runtime = replace(runtime, engine=self._engine)
+        self._model = Model(self._runtime)
         self._random = np.random.default_rng(0)
 
     def passes(self, rows: int, steps: int, depth: int, repeats: int, warm: Callable[[], None]) -> list[Sample]:
@@ -90,7 +92,7 @@ class Stopwatch:
     def request(self, prompt_tokens: int, tokens: int, decoder: Decoder | None) -> Sample:
         """End to end, through the public API."""
         self._backend.take()
-        inner, arrivals = decoder or default_decoder(self._runtime.spec), []
+        inner, arrivals = decoder or default_decoder(self._runtime.spec.diffusion), []
 
         # Chunks would not do: random weights choose ids that have no text.
         def watched(request: Request) -> Decoding:
@@ -102,8 +104,10 @@ class Stopwatch:
                         arrivals.append(time.perf_counter())
                     reply = yield message
 
-        prompt, model = self._tokens(prompt_tokens), Model(self._runtime)
-        *_, last = model.stream(prompt, max_tokens=tokens, ignore_eos=True, seed=0, decoder=watched)
+        prompt, temperature = self._tokens(prompt_tokens), Options.from_keywords({"decoder": inner}).temperature
+        *_, last = self._model.stream(
+            prompt, max_tokens=tokens, ignore_eos=True, seed=0, temperature=temperature, decoder=watched
+        )
         assert last.result
         return Sample(last.result.stats.total_s, self._backend.take(), last.result.stats, np.diff(arrivals).tolist())
 

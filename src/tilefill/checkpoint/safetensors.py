@@ -3,8 +3,9 @@
 The library's reader maps the whole file, which counts as resident memory, and cannot say what is wrong with one.
 """
 
+import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -70,6 +71,17 @@ def read_tensors(paths: Iterable[Path]) -> dict[str, Tensor]:
             if first is not tensor:
                 raise CorruptFile(f"{tensor.name} is in both {first.path} and {path}; keep one model to a folder")
     return tensors
+
+
+def write_tensors(path: Path, tensors: Mapping[str, NDArray[np.float16]]) -> None:
+    header, size = {}, 0
+    for name, array in tensors.items():
+        header[name] = {"dtype": "F16", "shape": array.shape, "data_offsets": [size, size := size + array.nbytes]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
+        file.writelines(array.astype("<f2").tobytes() for array in tensors.values())
 
 
 def refuse_other_formats(path: Path) -> None:

@@ -10,6 +10,8 @@ from tilefill.cli.canvas import CanvasView
 from tilefill.cli.output import counted, inert
 from tilefill.model.results import Chunk, Result
 
+_LISTED, _ENDING = 16, 48
+
 
 class _TextView:
     """Final text only. A pipe gets it unaltered."""
@@ -38,6 +40,17 @@ def show_answer(chunks: Generator[Chunk, None, None], *, has_canvas: bool) -> Re
             view.show(chunk)
             if chunk.result:
                 return chunk.result
+
+
+def ranking(result: Result) -> list[str]:
+    """What a search chose among, and why, a line each."""
+    lines = []
+    for rank, candidate in enumerate(result.candidates[:_LISTED]):
+        text = " ".join(candidate.text.split())
+        ending = text if len(text) <= _ENDING else f"…{text[1 - _ENDING :]}"
+        reason = " ".join(candidate.reason.split())
+        lines.append(inert(f"{'      ' if rank else 'chosen'} {candidate.score:7.3f}  {reason}: {ending}"))
+    return lines + [f"and {len(result.candidates) - _LISTED} more"] * (len(result.candidates) > _LISTED)
 
 
 def summary(result: Result, *, filled_gap: bool = False) -> str:

@@ -1,7 +1,8 @@
 """`tilefill eval`."""
 
 import os
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +11,19 @@ import click
 from tilefill.cli.options import check_decoder_suits, decoder_options, generation_options, json_option, load_options
 from tilefill.cli.output import counted, print_facts, print_json
 from tilefill.decoding.request import Decoder
+from tilefill.decoding.search.beam import Beam
+from tilefill.decoding.search.best_of import BestOfN
 from tilefill.errors import InvalidOption
-from tilefill.evaluate.accuracy import answer_tasks, tally
+from tilefill.evaluate.accuracy import Accuracy, answer_tasks, tally
 from tilefill.evaluate.journal import Journal
 from tilefill.evaluate.perplexity import DEFAULT_WINDOW, check_scorable, perplexity
+from tilefill.evaluate.scaling import USUAL_MOST, candidate_counts, draw_scaling
 from tilefill.evaluate.tasks import PLACEHOLDER, Exam, read_exam
 from tilefill.files import read_text
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.model.model import Model
 from tilefill.model.options import OptionKeywords, Options
+from tilefill.plots import check_plot_path
 
 
 @click.command("eval")
@@ -33,6 +38,10 @@ from tilefill.model.options import OptionKeywords, Options
 @click.option("--shots", type=click.IntRange(0), metavar="N", help="Tasks: show the last N as worked examples.")
 @click.option("--output", type=Path, metavar="FILE", help="Tasks: record every answer as JSON Lines.")
 @click.option("--resume", is_flag=True, default=None, help="Tasks: carry on from what --output already holds.")
+@click.option("--one-by-one", is_flag=True, default=None, help="Tasks: no batching, so times are those of one user.")
+@click.option(
+    "--plot", "picture", type=Path, metavar="FILE", help="Tasks: draw accuracy against time, up to --best-of (16)."
+)
 @json_option
 @load_options
 @generation_options
@@ -47,6 +56,8 @@ def command(
     shots: int | None,
     output: Path | None,
     resume: bool | None,
+    one_by_one: bool | None,
+    picture: Path | None,
     as_json: bool,
     load: LoadOptions,
     generation: OptionKeywords,
@@ -55,6 +66,7 @@ def command(
     """Measure perplexity on a text, or accuracy on tasks."""
     if text_file is not None and tasks is None:
         for_tasks = {"--limit": limit, "--template": template, "--shots": shots, "--output": output, "--resume": resume}
+        for_tasks |= {"--one-by-one": one_by_one, "--plot": picture}
         for_sampling = {f"--{keyword.replace('_', '-')}": True for keyword in generation}
         _refuse_any({**for_tasks, **for_sampling, "a decoder option": decoder}, "--perplexity")
         _report_perplexity(name, load, text_file, chunks, as_json)
@@ -65,7 +77,11 @@ def command(
         exam = read_exam(tasks, PLACEHOLDER if template is None else template, shots or 0, limit)
         check_decoder_suits(name, load, decoder)
         generation["decoder"] = decoder
-        _report_accuracy(name, load, generation, exam, output, bool(resume), as_json)
+        sitting = _Sitting(name, load, exam, bool(resume), together=not (one_by_one or picture))
+        if picture:
+            _report_scaling(sitting, generation, output, picture, as_json)
+        else:
+            _report_accuracy(sitting.scores([(generation, output)])[0], as_json)
     else:
         raise InvalidOption("eval measures one thing at a time; give either --perplexity FILE or --tasks FILE")
 
@@ -93,27 +109,68 @@ def _report_perplexity(name: str, load: LoadOptions, file: Path, chunks: int | N
         )
 
 
-def _report_accuracy(
-    name: str,
-    load: LoadOptions,
-    generation: OptionKeywords,
-    exam: Exam,
-    output: Path | None,
-    resume: bool,
-    as_json: bool,
+@dataclass(frozen=True)
+class _Sitting:
+    name: str
+    load: LoadOptions
+    exam: Exam
+    resume: bool
+    together: bool
+
+    def scores(self, runs: Sequence[tuple[OptionKeywords, Path | None]]) -> list[tuple[Accuracy, dict[str, Any]]]:
+        """With each run's settings. Every output file is checked before the model loads."""
+        exam, scored = self.exam, []
+        settings = [_settings(self.name, self.load, generation, exam) for generation, _ in runs]
+        journals = [
+            output and Journal(output, each, exam.fingerprint, resume=self.resume)
+            for (_, output), each in zip(runs, settings, strict=True)
+        ]
+        with Model(start(self.name, self.load)) as model:
+            for (generation, _), journal, each in zip(runs, journals, settings, strict=True):
+                scored.append((tally(answer_tasks(model, exam, generation, journal, together=self.together)), each))
+                model._runtime.engine.prefix_cache.clear()  # or the next run would find its prompts done
+        return scored
+
+
+def _report_scaling(
+    sitting: _Sitting, generation: OptionKeywords, output: Path | None, picture: Path, as_json: bool
 ) -> None:
-    settings = _settings(name, load, generation, exam)
-    journal = None if output is None else Journal(output, settings, exam.fingerprint, resume=resume)
-    runtime = start(name, load)
-    with Model(runtime):
-        score = tally(answer_tasks(runtime, exam, generation, journal))
+    check_plot_path(picture)
+    decoder = generation["decoder"]
+    if isinstance(decoder, Beam):
+        raise InvalidOption("--plot compares numbers of candidates for --best-of; drop --beams")
+    widest = decoder if isinstance(decoder, BestOfN) else BestOfN(USUAL_MOST, decoder=decoder)
+    counts = candidate_counts(widest.n)
+    # One answer is the plain decoder's, which is greedy unless told otherwise.
+    decoders = [widest.decoder, *(replace(widest, n=count) for count in counts[1:])]
+    files = [output and output.with_stem(f"{output.stem}-{count}") for count in counts]
+    scored = sitting.scores(
+        [({**generation, "decoder": each}, file) for each, file in zip(decoders, files, strict=True)]
+    )
+    scores = {count: score for count, (score, _) in zip(counts, scored, strict=True)}
+    draw_scaling(
+        scores, f"{Path(sitting.name).name} on {len(sitting.exam.tasks)} of {Path(sitting.exam.name).name}", picture
+    )
+    if as_json:
+        curve = [{"candidates": count, **asdict(score)} for count, score in scores.items()]
+        print_json(asdict(scored[-1][0]) | {"settings": scored[-1][1], "curve": curve})
+    else:
+        print_facts({f"N = {count}": f"{_in_words(score)}, {score.total_s:.1f} s" for count, score in scores.items()})
+
+
+def _in_words(score: Accuracy) -> str:
+    low, high = score.ci95
+    return f"{score.accuracy:.1%} ({score.correct} of {score.n}; 95% interval {low:.1%} to {high:.1%})"
+
+
+def _report_accuracy(scored: tuple[Accuracy, dict[str, Any]], as_json: bool) -> None:
+    score, settings = scored
     if as_json:
         print_json(asdict(score) | {"settings": settings})
         return
-    low, high = score.ci95
     print_facts(
         {
-            "Accuracy": f"{score.accuracy:.1%} ({score.correct} of {score.n}; 95% interval {low:.1%} to {high:.1%})",
+            "Accuracy": _in_words(score),
             "Cut off": f"{counted(score.truncated, 'answer')}, by the token limit",
             "Output": f"{counted(score.output_tokens, 'token')}, {score.output_tokens / score.passes:.2f} per pass",
             "Cost": f"{counted(score.passes, 'pass', 'passes')}, {counted(score.rows, 'row')}, {score.total_s:.1f} s",

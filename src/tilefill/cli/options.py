@@ -15,6 +15,9 @@ from tilefill.cli.own_decoder import decoder_from_file
 from tilefill.decoding.diffusion.blockwise import Cache
 from tilefill.decoding.diffusion.options import Diffusion, Preset
 from tilefill.decoding.request import Decoder
+from tilefill.decoding.search.beam import Beam
+from tilefill.decoding.search.best_of import BestOfN
+from tilefill.decoding.speculation.speculative import Speculative
 from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
@@ -105,6 +108,11 @@ _DECODER: Flags = {
     "order": ("--order", _choice(get_args(Order), "Diffusion: which positions are committed first.")),
     "quota": ("--quota", _whole("Diffusion: the fewest masks that a pass commits. Default: 1.")),
     "edit_threshold": ("--edit-threshold", _real("Block diffusion: replace a token by one this probable. 1: never.")),
+    "best_of": ("--best-of", _whole("Sample N answers together, and keep the best.")),
+    "beams": ("--beams", _whole("Beam search: by token, or by reasoning step with --scorer.")),
+    "scorer": ("--scorer", _text("NAME", "vote (the default for --best-of), logprob, self, or a reward model.")),
+    "length_penalty": ("--length-penalty", _real("Beams: log-probabilities are divided by length to this power.")),
+    "draft": ("--draft", _text("NAME", "Speculate with ngram, a small model, or a folder of heads.")),
     "file": ("--decoder", _text("FILE.py:NAME", "Run your own decoder. This executes the file.")),
 }
 
@@ -117,19 +125,39 @@ def _generation(**given: Any) -> OptionKeywords:
     return cast(OptionKeywords, given)
 
 
-def _decoder(file: str | None = None, **given: Any) -> Decoder | None:
-    if file is not None and given:
-        raise InvalidOption("--decoder replaces the built-in decoders; drop the diffusion flags")
-    if file is not None:
-        return decoder_from_file(file)
-    return Diffusion(**given) if given else None
+def _decoder(**given: Any) -> Decoder | None:
+    scoring = {key: given.pop(key) for key in ("scorer", "length_penalty") if key in given}
+    kinds = {key: given.pop(key) for key in ("file", "beams", "draft", "best_of") if key in given}
+    flags = [_DECODER[key][0].partition("/")[0] for key in (*kinds, *given)]
+    if len(kinds) > 1 or (given and kinds.keys() - {"best_of"}):
+        raise InvalidOption(f"{flags[0]} and {flags[1]} choose different decoders; drop one of the two")
+    if "length_penalty" in scoring and "beams" not in kinds:
+        raise InvalidOption("--length-penalty is for beams; add --beams N")
+    if scoring and not kinds.keys() & {"beams", "best_of"}:
+        raise InvalidOption("--scorer has nothing to choose among; add --best-of N or --beams N")
+    diffusion = Diffusion(**given) if given else None
+    match kinds:
+        case {"file": file}:
+            return decoder_from_file(file)
+        case {"beams": width}:
+            return Beam(width, **scoring)
+        case {"draft": draft}:
+            return Speculative(draft)
+        case {"best_of": n}:
+            return BestOfN(n, **scoring, decoder=diffusion)
+    return diffusion
 
 
 def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
     if infills and not load.open(name).spec.sees_ahead:
         raise InvalidOption(f"{name} cannot see the text after a gap; drop --suffix, or try demo-diffusion")
-    if isinstance(decoder, Diffusion) and load.open(name).spec.diffusion is None:
+    if isinstance(decoder, Beam | Speculative) and load.open(name).spec.diffusion:
+        raise InvalidOption(f"{name} is a diffusion model; drop --beams and --draft, or try --best-of")
+    if (
+        isinstance(decoder.decoder if isinstance(decoder, BestOfN) else decoder, Diffusion)
+        and load.open(name).spec.diffusion is None
+    ):
         raise InvalidOption(f"{name} decodes left to right; drop the diffusion options, or try demo-diffusion")
 
 

@@ -6,12 +6,14 @@ from pathlib import Path
 
 import click
 
-from tilefill.cli.answer import show_answer, summary
+from tilefill.cli.answer import ranking, show_answer, summary
 from tilefill.cli.chat import chat
 from tilefill.cli.options import check_decoder_suits, decoder_options, generation_options, json_option, load_options
 from tilefill.cli.output import print_json
 from tilefill.cli.prompts import prompt_from_file, prompt_from_stdin, stdin_has_unread_input
 from tilefill.decoding.request import Decoder
+from tilefill.decoding.search.beam import Beam
+from tilefill.decoding.search.best_of import BestOfN
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.model.model import Model
@@ -68,7 +70,11 @@ def command(
                 (result,) = (chunk.result for chunk in chunks if chunk.result)
                 print_json(asdict(result))
             else:
-                result = show_answer(chunks, has_canvas=runtime.spec.diffusion is not None)
+                result = show_answer(
+                    chunks, has_canvas=bool(runtime.spec.diffusion) or isinstance(decoder, BestOfN | Beam)
+                )
+                for line in ranking(result):
+                    notice(line)
             notice(summary(result, filled_gap=suffix is not None))
             return result.text
 

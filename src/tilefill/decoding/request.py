@@ -1,10 +1,11 @@
 """What a decoder is given."""
 
 from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, cast
 
 from tilefill.cost import CostTable
+from tilefill.decoding.services import Services
 from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Emit, Query, Sampling, Step, noise_key
 
@@ -24,10 +25,15 @@ class Request:
     """Tokens that follow the answer, when infilling."""
     two_paths: bool = False
     """Steps marked `sparse` run on a second back end, at the same time as the others."""
+    candidate: int = 0
+    """Each of a search's answers samples with noise of its own."""
+    vocab: int = 1 << 24
+    services: Services = field(default=cast(Services, None), repr=False)
+    """For the built-in searches and drafters. A Model always gives it."""
 
     def query(self, row: int, position: int, history: Sequence[int] = (), step: int = 0) -> Query:
         """Ask `row` to choose the token at `position`, with the user's sampling options and seed."""
-        key = noise_key(self.seed, position, step) if self.sampling.temperature else 0
+        key = noise_key(self.seed, position, step, self.candidate) if self.sampling.temperature else 0
         return Query(row, self.sampling, key, history=history)
 
 

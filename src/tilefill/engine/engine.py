@@ -16,7 +16,7 @@ from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.turn import Turn
 from tilefill.engine.work import Work
 from tilefill.errors import OutOfMemory, TilefillError
-from tilefill.step import Answer, Emit
+from tilefill.step import Answer, Emit, Keep
 from tilefill.trace import TraceWriter
 
 MAX_ACTIVE_JOBS = 64
@@ -200,6 +200,7 @@ def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:
     work = share.work
     rows = slice(work.done, work.done + share.rows)
     queries = work.queries[len(work.answers) :][: share.queries]
+    edits = [part for edit in work.step.edits for part in (edit.parts() if isinstance(edit, Keep) else [edit])]
     return {
         "request": share.job.number,
         "sequence": int(work.step.sequence),
@@ -208,7 +209,7 @@ def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:
         "slots": work.slots[rows],
         "visible": work.visible[rows],
         "substitutes": [list(entry) for entry in work.substitutes],
-        "edits": [[type(edit).__name__.lower(), *map(int, edit)] for edit in work.step.edits if not work.done],
+        "edits": [[type(edit).__name__.lower(), *map(int, edit)] for edit in edits if not work.done],
         "queried": [query.row - work.done for query in queries],
         "chosen": [answer.token for answer in answers],
         "confidence": [None if math.isnan(answer.confidence) else round(answer.confidence, 6) for answer in answers],

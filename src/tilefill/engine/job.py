@@ -1,7 +1,7 @@
 """One decoder at work: its KV sequences, its pending steps and its counts."""
 
 from collections import defaultdict
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Sequence
 from operator import index
 from typing import Any
 
@@ -9,7 +9,7 @@ from tilefill.engine.pages import KvSequence, PagePool
 from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.work import Work
 from tilefill.errors import InvalidOption
-from tilefill.step import Emit, Fork, Move, Step
+from tilefill.step import Edit, Emit, Fork, Keep, Move, Step
 
 
 class Job:
@@ -20,9 +20,14 @@ class Job:
         deliver: Callable[[Emit], bool] = lambda _emit: True,
         *,
         use_prefix_cache: bool = True,
+        cached_length: int | None = None,
     ) -> None:
-        """The job waits until `pages` can be set aside for it. `deliver` returns whether it wants more tokens."""
+        """The job waits until `pages` can be set aside for it. `deliver` returns whether it wants more tokens.
+
+        With `cached_length`, the prefix cache keeps no more than that much of it.
+        """
         self.pages = pages
+        self._cached_length = cached_length
         self.number = 0
         self.passes = self.rows = self.cached_tokens = 0
         self.cancelled = self.finished = False
@@ -51,21 +56,27 @@ class Job:
         if len({index(step.sequence) for step in steps}) < len(steps):
             raise InvalidOption("the decoder yielded two steps for one sequence; join them, or fork the sequence")
         for step in steps:
-            self._edit(step, pool)
+            self._edit(step.edits, pool)
         self.work = [self._begin(step, cache, vocab) for step in steps]
         return True
 
     def release(self, pool: PagePool, cache: PrefixCache) -> None:
         if self._use_prefix_cache and self.error is None and 0 in self._sequences:
+            if self._cached_length is not None:
+                pool.truncate(self._sequences[0], self._cached_length)
             cache.remember(self._sequences[0])
         while self._sequences:
             pool.truncate(self._sequences.popitem()[1], 0)
         self.work = []
         self._decoder.close()
 
-    def _edit(self, step: Step, pool: PagePool) -> None:
-        for edit in step.edits:
-            if isinstance(edit, Fork):
+    def _edit(self, edits: Sequence[Edit], pool: PagePool) -> None:
+        for edit in edits:
+            if isinstance(edit, Keep):
+                self._edit(edit.parts(), pool)
+                if len(prefix := self._sequences[edit.sequence].prefix) >= edit.start:
+                    prefix[edit.start :] = [(token, at + 1) for at, token in enumerate(edit.tokens, edit.start)]
+            elif isinstance(edit, Fork):
                 copy = pool.fork(self._sequences[edit.source])
                 pool.truncate(self._sequences[edit.sequence], 0)
                 self._sequences[edit.sequence] = copy

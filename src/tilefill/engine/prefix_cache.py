@@ -49,6 +49,10 @@ class PrefixCache:
         self._drop(self._entries[0])
         return True
 
+    def clear(self) -> None:
+        while self.evict():
+            pass
+
     def _drop(self, entry: KvSequence) -> None:
         self._entries.remove(entry)
         self._pool.truncate(entry, 0)

@@ -134,9 +134,9 @@ class Work:
 
 def _plain_query(query: Query) -> Query:
     """With Python's own integers and booleans in place of NumPy's."""
-    row, sampling, key, top, target, logits, history = query
+    row, sampling, key, top, target, logits, history, hidden = query
     target = None if target is None else index(target)
-    return Query(index(row), sampling, index(key), index(top), target, bool(logits), history)
+    return Query(index(row), sampling, index(key), index(top), target, bool(logits), history, bool(hidden))
 
 
 def _in_range(sampling: Sampling) -> bool:

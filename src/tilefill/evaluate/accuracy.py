@@ -8,16 +8,16 @@ from statistics import NormalDist
 
 from tilefill.errors import ContextOverflow
 from tilefill.evaluate.journal import Journal, Outcome
-from tilefill.evaluate.matching import is_correct
 from tilefill.evaluate.tasks import Exam, Task
 from tilefill.loading.runtime import Runtime
 from tilefill.model.model import Model
-from tilefill.model.options import OptionKeywords, Options, make_request, prompt_tokens
+from tilefill.model.options import OptionKeywords, Options, Prompt, make_request, prompt_tokens
 from tilefill.model.results import Result
 from tilefill.progress import progress_bar
+from tilefill.text.answers import is_correct
 
 # Enough requests to fill a pass's rows, and few enough that an interruption loses little.
-_BATCH = 16
+_BATCH, _BATCH_ROWS = 16, 32
 _Z_95 = NormalDist().inv_cdf(0.975)
 
 
@@ -35,15 +35,20 @@ class Accuracy:
     total_s: float
 
 
-def answer_tasks(runtime: Runtime, exam: Exam, keywords: OptionKeywords, journal: Journal | None) -> list[Outcome]:
+def answer_tasks(
+    model: Model, exam: Exam, keywords: OptionKeywords, journal: Journal | None, *, together: bool = True
+) -> list[Outcome]:
     """One outcome for each task, in order. Those that the journal holds are not run again."""
     outcomes = dict(journal.earlier) if journal else {}
-    model, options = Model(runtime), Options.from_keywords(keywords)
+    runtime, options = model._runtime, Options.from_keywords(keywords)
     # All are tokenized first, so that one over-long task is refused now and not hours in.
-    pending = [(i, _tokens(runtime, exam, task, options)) for i, task in enumerate(exam.tasks) if i not in outcomes]
+    pending = [
+        (i, _checked_prompt(runtime, exam, task, options)) for i, task in enumerate(exam.tasks) if i not in outcomes
+    ]
+    size = max(1, min(_BATCH, _BATCH_ROWS // getattr(options.decoder, "_answers", 1))) if together else 1
     with progress_bar("Answering", len(pending)) as advance:
-        for first in range(0, len(pending), _BATCH):
-            batch = dict(pending[first : first + _BATCH])
+        for first in range(0, len(pending), size):
+            batch = dict(pending[first : first + size])
             started = time.perf_counter()
             results = model.generate_many(batch.values(), **keywords)
             seconds = (time.perf_counter() - started) / len(batch)
@@ -77,12 +82,13 @@ def wilson_interval(correct: int, n: int) -> tuple[float, float]:
     return (centre - spread) / scale if correct else 0.0, (centre + spread) / scale if correct < n else 1.0
 
 
-def _tokens(runtime: Runtime, exam: Exam, task: Task, options: Options) -> list[int]:
-    tokens = prompt_tokens(runtime, exam.prompt(task, raw=options.raw), options)
+def _checked_prompt(runtime: Runtime, exam: Exam, task: Task, options: Options) -> Prompt:
+    prompt = exam.prompt(task, raw=options.raw)
     try:
-        return make_request(runtime, tokens, options).prompt
+        make_request(runtime, prompt_tokens(runtime, prompt, options), options)
     except ContextOverflow as error:
         raise ContextOverflow(f"{exam.name}, line {task.line}: {error}") from None
+    return prompt
 
 
 def _judged(index: int, task: Task, result: Result, seconds: float) -> Outcome:

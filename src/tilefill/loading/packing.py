@@ -6,17 +6,24 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from tilefill.checkpoint.packed import new_folder, write_packed
-from tilefill.errors import InvalidOption
+from tilefill.errors import InvalidOption, TilefillError
 from tilefill.loading.calibration import calibrated_bands, calibration_batches
 from tilefill.loading.source import Bands, Source
 from tilefill.tiles.formats import FORMATS
 
 
-def pack_folder(source: Source, target: Path, threads: int, calibration_text: str | None = None) -> None:
+def check_new_folder(target: Path) -> None:
     if target.is_symlink() or (target.exists() and not (target.is_dir() and not any(target.iterdir()))):
         raise InvalidOption(f"{target} already exists; remove it, or name a new or empty folder")
     if target.resolve() == Path.cwd():  # it would be swapped for another, under the user's shell
-        raise InvalidOption("cannot pack into the current folder; name a new folder inside it")
+        raise InvalidOption("cannot write into the current folder; name a new folder inside it")
+    existing = next(folder for folder in target.resolve().parents if folder.exists())
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise TilefillError(f"cannot write {target}: {existing} is not a writable folder; use another")
+
+
+def pack_folder(source: Source, target: Path, threads: int, calibration_text: str | None = None) -> None:
+    check_new_folder(target)
     spec, tokenizer, formats, origin = source.spec, source.tokenizer(), source.formats, source.origin
     bands: Bands
     if calibration_text is not None:

@@ -99,24 +99,26 @@ class Runtime:
     context: int
     threads: int
     load_s: float
+    options: LoadOptions
 
     @property
     def spec(self) -> ModelSpec:
         return self.source.spec
 
 
-def start(name: Name, options: LoadOptions) -> Runtime:
+def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None) -> Runtime:
+    """A model that serves a `main` one runs on its threads."""
     started = time.perf_counter()
     # Everything that can be refused cheaply comes before any download or packing.
     given_cost = None if options.cost_profile is None else CostTable.load(Path(options.cost_profile))
     if options.device != "reference":
         chosen_kernel()
-    source = options.open(name)
+    source = name if isinstance(name, Source) else options.open(name)
     for caveat in families.caveats(source.spec):
         warnings.warn(caveat, stacklevel=3)
     tokenizer, plan = options.plan(source)
     context, threads = plan.needs.context if plan else options.context_for(source.spec), options.thread_count
-    packed, backend = _start_within(plan) if plan else _start_mapped(source, options, context)
+    packed, backend = _start_within(plan) if plan else _start_mapped(source, options, context, main)
     cost = given_cost or _measured_cost(
         backend, packed, options.kv, threads, plan.residency.staged_bytes if plan else 0
     )
@@ -124,16 +126,18 @@ def start(name: Name, options: LoadOptions) -> Runtime:
     if options.trace is not None:
         header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
         trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
-    engine = Engine(backend, pass_rows_for(cost), pages_for(context), trace)
-    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, time.perf_counter() - started)
+    engine = Engine(backend, pass_rows_for(cost), backend.pages // 2 if main else pages_for(context), trace)
+    seconds = time.perf_counter() - started
+    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, seconds, options)
 
 
-def _start_mapped(source: Source, options: LoadOptions, context: int) -> tuple[Packed, Backend]:
+def _start_mapped(source: Source, options: LoadOptions, context: int, main: Runtime | None) -> tuple[Packed, Backend]:
     pages, threads = _affordable_pages(source, options, context), options.thread_count
     packed, graph = source.weights(threads), lower(source.spec)
     if options.device == "reference":
         return packed, ReferenceBackend(graph, packed.tensors, options.kv, pages)
-    return packed, CpuBackend(graph, packed.tensors, options.kv, pages, threads)
+    lender = main.engine.backend if main and isinstance(main.engine.backend, CpuBackend) else None
+    return packed, CpuBackend(graph, packed.tensors, options.kv, pages, threads, share_threads=lender)
 
 
 def _start_within(plan: MemoryPlan) -> tuple[Packed, Backend]:

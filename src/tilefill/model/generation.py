@@ -3,43 +3,48 @@
 import time
 from collections import deque
 from collections.abc import Generator, Sequence
-from typing import Literal
+from dataclasses import replace
 
 from tilefill import host
-from tilefill.decoding.autoregressive import left_to_right
-from tilefill.decoding.diffusion.options import Diffusion
-from tilefill.decoding.request import Decoder, Request
+from tilefill.decoding.default import default_decoder
+from tilefill.decoding.request import Request
 from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
-from tilefill.graph.spec import ModelSpec
 from tilefill.loading.runtime import Runtime
 from tilefill.model.options import Options, checked_tokens
 from tilefill.model.results import Cell, Chunk, Result, Stats
-from tilefill.step import SPARE_PAGES, Emit, Mark, pages_for
-from tilefill.text.stream import TextStream
-
-
-def default_decoder(spec: ModelSpec) -> Decoder:
-    return Diffusion() if spec.diffusion else left_to_right
+from tilefill.model.services import RequestServices
+from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for
 
 
 class Generation:
-    def __init__(self, runtime: Runtime, request: Request, options: Options, started: float, *, live: bool) -> None:
+    def __init__(
+        self,
+        runtime: Runtime,
+        request: Request,
+        options: Options,
+        services: RequestServices,
+        started: float,
+        *,
+        live: bool,
+    ) -> None:
         """Nothing runs until the job is submitted. Only a `live` generation queues chunks."""
-        self._runtime, self._request, self._started, self._live = runtime, request, started, live
-        self._stream = TextStream(runtime.tokenizer, options.stop)
-        self._tokens: list[int] = []
-        self._pieces: list[str] = []
+        self._runtime, self._request, self._live = runtime, request, live
+        self._transcript = services.transcript()
+        self._candidates: Sequence[Candidate] = ()
         self._chunks: deque[Chunk] = deque()
         self._first_at: float | None = None
-        self._last_at = started
-        self._finish_reason: Literal["stop", "length"] = "stop"
-        decoder = options.decoder or default_decoder(runtime.spec)
-        decoding = decoder(request)
+        decoder = options.decoder or default_decoder(request.rules)
+        preparing = time.perf_counter()
+        decoding = decoder(replace(request, services=services))
+        # Loading a draft or reward model is no part of the request's time.
+        self._started = self._last_at = started + time.perf_counter() - preparing
         if not isinstance(decoding, Generator):
             raise InvalidOption(f"the decoder returned {decoding!r:.40}; it must be a generator that yields steps")
-        pages = pages_for(len(request.prompt) + request.max_tokens + len(request.suffix)) + SPARE_PAGES
-        self.job = Job(decoding, pages * (2 if request.two_paths else 1), self._deliver)
+        shared = 0 if runtime.spec.sees_ahead else len(request.prompt) // PAGE_SLOTS
+        own = pages_for(len(request.prompt) + request.max_tokens + len(request.suffix)) + SPARE_PAGES - shared
+        copies = getattr(decoder, "_answers", 1) * (2 if request.two_paths else 1)
+        self.job = Job(decoding, shared + own * copies, self._deliver)
 
     def chunks(self) -> Generator[Chunk, None, None]:
         engine = self._runtime.engine
@@ -52,17 +57,17 @@ class Generation:
                 yield self._chunks.popleft()
         finally:
             engine.cancel(self.job)
-        streamed = len(self._pieces)
+        streamed = len(self._transcript.pieces)
         result = self.result()
-        yield Chunk("".join(self._pieces[streamed:]), result=result)
+        yield Chunk("".join(self._transcript.pieces[streamed:]), result=result)
 
     def result(self) -> Result:
         """Call once, after the job has finished."""
         job, backend = self.job, self._runtime.engine.backend
         if job.error:
             raise job.error
-        self._pieces.append(self._stream.flush())
-        tokens = self._tokens[: self._stream.kept_tokens]
+        self._transcript.close()
+        tokens = self._transcript.tokens
         total = self._last_at - self._started
         first = total if self._first_at is None else self._first_at - self._started
         stats = Stats(
@@ -81,27 +86,18 @@ class Generation:
             seed=self._request.seed,
             peak_memory_bytes=host.peak_memory(),
         )
-        return Result("".join(self._pieces), tokens, "stop" if self._stream.stopped else self._finish_reason, stats)
+        return Result(self._transcript.text, tokens, self._transcript.finish_reason, stats, list(self._candidates))
 
     def _deliver(self, emit: Emit) -> bool:
         self._last_at = time.perf_counter()
         if self._first_at is None and len(emit.tokens):
             self._first_at = self._last_at
-        known = len(self._pieces)
-        wants_more = all(map(self._accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))
-        if self._live and ((text := "".join(self._pieces[known:])) or emit.canvas):
+        self._candidates = emit.candidates or self._candidates
+        known = len(self._transcript.pieces)
+        wants_more = all(map(self._transcript.accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))
+        if self._live and ((text := "".join(self._transcript.pieces[known:])) or emit.canvas):
             self._chunks.append(Chunk(text, self._cells(emit.canvas) if wants_more else ()))
         return wants_more
-
-    def _accept(self, token: int) -> bool:
-        if token in self._request.stop_tokens:
-            return False
-        self._tokens.append(token)
-        self._pieces.append(self._stream.push(token))
-        if len(self._tokens) == self._request.max_tokens:
-            self._finish_reason = "length"
-            return False
-        return not self._stream.stopped
 
     def _cells(self, marks: Sequence[Mark]) -> tuple[Cell, ...]:
         decode = self._runtime.tokenizer.decode

@@ -12,6 +12,7 @@ from tilefill.engine.job import Job
 from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
 from tilefill.loading.runtime import LoadOptions, Runtime, start
 from tilefill.loading.source import Name
+from tilefill.model.companions import Companions
 from tilefill.model.generation import Generation
 from tilefill.model.options import (
     OptionKeywords,
@@ -24,6 +25,7 @@ from tilefill.model.options import (
     suffix_tokens,
 )
 from tilefill.model.results import Chunk, Result
+from tilefill.model.services import RequestServices
 from tilefill.step import Answer, Query, pages_for
 
 _INFILL_TOKENS = 32
@@ -53,6 +55,7 @@ class Model:
 
     def __init__(self, runtime: Runtime) -> None:
         self._open: Runtime | None = runtime
+        self._companions: Companions | None = Companions(runtime)
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Result:
         """Answer a user's message, a list of chat messages, or a list of token ids."""
@@ -107,6 +110,7 @@ class Model:
     def close(self) -> None:
         """End any requests, and release the weights, the KV memory and the threads."""
         runtime, self._open = self._open, None
+        self._companions = None
         if runtime:
             runtime.engine.close()
 
@@ -136,7 +140,10 @@ class Model:
     ) -> Generation:
         started, runtime, options = time.perf_counter(), self._runtime, Options.from_keywords(keywords)
         request = make_request(runtime, prompt_tokens(runtime, prompt, options), options, suffix)
-        return Generation(runtime, request, options, started, live=live)
+        assert self._companions
+        ending = options.stop, request.stop_tokens, request.max_tokens
+        services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *ending)
+        return Generation(runtime, request, options, services, started, live=live)
 
     def _await(self, generation: Generation) -> Result:
         self._runtime.engine.wait(lambda: generation.job.finished)

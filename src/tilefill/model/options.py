@@ -60,7 +60,7 @@ class Options:
         given = {name: value for name, value in keywords.items() if value is not None}
         if isinstance(given.get("stop"), str):
             given["stop"] = [given["stop"]]
-        return cls(**given)
+        return cls(**{"temperature": getattr(given.get("decoder"), "_temperature", 0.0), **given})
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None:
@@ -159,5 +159,14 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
     max_tokens = int(options.max_tokens or min(usual, room))
     seed = secrets.randbits(32) if options.seed is None else int(options.seed)
     return Request(
-        prompt, max_tokens, sampling, seed, stops, runtime.cost, rules, suffix, runtime.engine.side is not None
+        prompt,
+        max_tokens,
+        sampling,
+        seed,
+        stops,
+        runtime.cost,
+        rules,
+        suffix,
+        runtime.engine.side is not None,
+        vocab=spec.vocab,
     )

@@ -1,9 +1,9 @@
 """What generation returns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tilefill.step import CellState
+from tilefill.step import Candidate, CellState
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Result:
     """The new ids, without the stop token."""
     finish_reason: Literal["stop", "length"]
     stats: Stats
+    candidates: list[Candidate] = field(default_factory=list)
+    """What a search weighed, best first."""
 
 
 class Cell(NamedTuple):

@@ -30,6 +30,7 @@ _END_OF_TURN = (
     "<|role_end|>",
     "<end_of_turn>",
 )
+_MOST_ADDED = 128
 _PLAIN_TEMPLATE = "{% for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}assistant:"
 
 
@@ -85,6 +86,15 @@ class Tokenizer:
     def files(self) -> dict[str, str]:
         """The files, by name, from which `from_folders` builds this tokenizer again."""
         return {"tokenizer.json": self._definition.decode(), "tokenizer_config.json": json.dumps(self._config)}
+
+    def has_vocabulary_of(self, other: "Tokenizer") -> bool:
+        """Added tokens may differ: a fine-tune often has a few of its own."""
+        own, others = (each._compiled.get_vocab(with_added_tokens=False) for each in (self, other))
+        added = self._control.keys() | other._control.keys()
+        return (
+            all(token in added or token >= min(len(own), len(others)) for _, token in own.items() ^ others.items())
+            and abs(self.size - other.size) <= _MOST_ADDED
+        )
 
     def encode(self, text: str, *, add_special: bool = False, parse_special: bool = False) -> list[int]:
         if not isinstance(text, str):

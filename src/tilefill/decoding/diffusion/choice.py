@@ -46,7 +46,7 @@ class Choice:
         def doubt(position: int) -> float:
             answer = predictions[position]
             if self.order == "random":
-                return noise_key(canvas.request.seed, position, -step)
+                return noise_key(canvas.request.seed, position, -step, canvas.request.candidate)
             return {"confidence": -answer.confidence, "entropy": answer.entropy, "margin": -answer.margin}[self.order]
 
         return [*chosen, *sorted(sorted(predictions.keys() - chosen), key=doubt)][:least]

@@ -1,4 +1,4 @@
-"""Whether an output gives a task's answer."""
+"""The answer that an output gives, and whether it is a task's."""
 
 import re
 from decimal import Decimal
@@ -16,6 +16,16 @@ def is_correct(output: str, answer: str) -> bool:
     if not marked:
         return output.strip() == answer.strip()
     return _number_given(_plain(output)) == _value(marked[-1])
+
+
+def extracted_answer(output: str) -> str:
+    """What a vote compares: the number that a text with words concludes with, or else the text itself."""
+    plain = _plain(output)
+    has_words = "####" in plain or any(character.isalpha() for character in plain)
+    number = _number_given(plain) if has_words or re.fullmatch(rf"\s*{_NUMBER}\.?\s*", plain) else None
+    if number is not None:
+        return f"{number.normalize():f}"
+    return " ".join([output, *_BOXED.findall(plain)][-1].split()).casefold().removesuffix(".")
 
 
 def _number_given(output: str) -> Decimal | None:

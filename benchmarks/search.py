@@ -1,0 +1,56 @@
+"""What candidates cost, and step-level beams with `self` beside a random scorer, on GSM8K (Cobbe et al.).
+
+python benchmarks/search.py rate
+python benchmarks/search.py steps test.jsonl results.jsonl [PROBLEMS]    # resumes
+"""
+
+import json
+import random
+import sys
+from pathlib import Path
+from statistics import median
+
+import tilefill
+from tilefill import Beam, BestOfN
+from tilefill.evaluate.accuracy import wilson_interval
+from tilefill.text.answers import is_correct
+
+model = tilefill.load("HuggingFaceTB/SmolLM2-1.7B-Instruct", quant="q4")
+
+
+def rate(tokens=48):
+    prompt, engine = "Describe a city. " * 30, model._runtime.engine
+    stats = model.generate(prompt, max_tokens=1).stats  # the prompt is now cached, so only decoding is timed
+    seconds, pages = {1: [], 8: []}, {}
+    for _ in range(5):
+        for count in seconds:
+            options = {"max_tokens": tokens, "ignore_eos": True, "temperature": 0.7, "seed": 0}
+            for chunk in model.stream(prompt, decoder=BestOfN(count, "logprob"), **options):
+                pages[count] = max(pages.get(count, 0), engine.pool.in_use)
+                if chunk.result:
+                    seconds[count].append(chunk.result.stats.total_s)
+            engine.prefix_cache.clear()
+            model.generate(prompt, max_tokens=1)
+    rates = {count: count * tokens / median(samples) for count, samples in seconds.items()}
+    print(
+        f"tokens/s {rates}: {rates[8] / rates[1]:.2f}x. Pages of 32 for {stats.prompt_tokens} + {tokens} tokens: {pages}"
+    )
+
+
+def steps(problems, results, count=50):
+    done = [json.loads(line) for line in Path(results).read_text().splitlines()] if Path(results).exists() else []
+    scorers = {"self": "self", "random": lambda prompt, text: random.Random(prompt + text).random()}
+    for line in Path(problems).read_text().splitlines()[len(done) : int(count)]:
+        problem, record = json.loads(line), {}
+        for name, scorer in scorers.items():
+            result = model.generate(problem["question"], max_tokens=320, seed=0, decoder=Beam(2, scorer=scorer))
+            record[name] = {"right": is_correct(result.text, problem["answer"]), "rows": result.stats.rows}
+        done.append(record)
+        with Path(results).open("a") as file:
+            print(json.dumps(record), file=file)
+    for name in scorers:
+        right, rows = (sum(record[name][field] for record in done) for field in ("right", "rows"))
+        print(f"{name}: {right} of {len(done)}, 95% interval {wilson_interval(right, len(done))}, {rows} rows")
+
+
+{"rate": rate, "steps": steps}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,1 @@
+"""Training small additions to a frozen model."""

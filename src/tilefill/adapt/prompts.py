@@ -1,0 +1,36 @@
+"""Requests for a model to answer, so that it can write its own training text."""
+
+import random
+
+_TOPICS = """
+volcanoes, the water cycle, photosynthesis, black holes, vaccines, electricity, evolution, the immune system, earthquakes,
+the Roman Empire, the printing press, the Silk Road, the Industrial Revolution, ancient Egypt, the Cold War, democracy,
+inflation, saving money, starting a business, remote work, job interviews, advertising, international trade, taxes,
+machine learning, databases, computer networks, encryption, smartphones, social media, renewable energy, electric cars,
+sleep, running, healthy eating, stress, friendship, parenting, learning a language, public speaking, time management,
+jazz, painting, photography, chess, football, gardening, baking bread, coffee, camping, the ocean, rainforests, bees,
+city planning, recycling, trains, space travel, libraries, philosophy, the news, a local election, a museum, a hospital
+"""
+_TASKS = (
+    "Explain {} in simple terms.",
+    "Write a short story about {}.",
+    "What should everyone know about {}?",
+    "Write an email to a colleague about {}.",
+    "Give me five tips on {}.",
+    "Compare {} and {}.",
+    "Write a short news report about {}.",
+    "What are the benefits and drawbacks of {}?",
+    "Write a blog post about {}.",
+    "Tell me the history of {}.",
+    "Pretend that you are an expert on {}, and introduce yourself.",
+    "How does {} affect {}?",
+    "Sum up the main ideas of {} in one paragraph.",
+    "Write a Python function for a program about {}.",
+    "Make up a word problem about {}, and solve it step by step.",
+    "A shop that sells books on {} has {n} of them and sells {m} a day. How many are left after 3 days?",
+)
+
+
+def made_up_prompt(number: int) -> str:
+    rng, topics = random.Random(number), [topic.strip() for topic in _TOPICS.split(",")]
+    return _TASKS[number % len(_TASKS)].format(*rng.sample(topics, 2), n=rng.randrange(60, 300), m=rng.randrange(2, 20))

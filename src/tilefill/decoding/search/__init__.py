@@ -1,0 +1,1 @@
+"""Spare rows spent on other answers: best-of-N and beams."""

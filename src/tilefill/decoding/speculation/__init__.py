@@ -1,0 +1,1 @@
+"""Spare rows spent on guesses at the next tokens, which never change the text."""

@@ -1,0 +1,157 @@
+"""Where guesses come from. A drafter adds them to a Draft, given the text and its last row's hidden state."""
+
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from operator import index
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.decoding.request import Decoding, Request
+from tilefill.decoding.services import DraftHeads, DraftModel
+from tilefill.decoding.speculation.pruner import MAX_GUESSES, ROOT, Draft
+from tilefill.errors import InvalidOption
+from tilefill.step import Step
+
+Hidden = NDArray[np.float32] | None
+DraftFunction = Callable[[list[int], int], tuple[Sequence[int], Sequence[int]]]
+_BRANCHES = 4
+
+
+class Drafter:
+    needs_hidden = False
+
+    def prepare(self, prompt: Sequence[int]) -> None:
+        """Work that belongs to the prefill."""
+
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
+        raise NotImplementedError
+
+
+class Lookup(Drafter):
+    """Continues the text as it went on where its last tokens stood before. Longer matches are trusted more."""
+
+    _PLACES, _LONGEST_MATCH = 48, 12
+
+    def __init__(self) -> None:
+        self._after: defaultdict[int, list[int]] = defaultdict(list)
+        """For each token, the positions that follow it."""
+        self._indexed = 1
+
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
+        for position in range(self._indexed, len(tokens)):
+            self._after[tokens[position - 1]].append(position)
+        self._indexed = len(tokens)
+        places = [(self._match_length(tokens, place), place) for place in self._after[tokens[-1]][-self._PLACES :]]
+        frontier, limit = [(-1.0, ROOT, places)], 2 * MAX_GUESSES
+        while frontier and len(draft.guesses) < limit:
+            _, parent, places = heapq.heappop(frontier)
+            if not draft.worth_extending(parent):
+                continue
+            by_token: defaultdict[int, list[tuple[int, int]]] = defaultdict(list)
+            for length, place in sorted(places, reverse=True):
+                if place < len(tokens):
+                    by_token[tokens[place]].append((length + 1, place + 1))
+            weights = {token: sum(3.0**length for length, _ in matches) for token, matches in by_token.items()}
+            for token in sorted(weights, key=lambda token: -weights[token])[:_BRANCHES]:
+                length, share = by_token[token][0][0] - 1, weights[token] / sum(weights.values())
+                child = draft.add(parent, token, share * length / (length + 2.5))
+                heapq.heappush(frontier, (-draft.value(child), child, by_token[token]))
+
+    def _match_length(self, tokens: list[int], place: int) -> int:
+        length = 1
+        while length < min(place, self._LONGEST_MATCH) and tokens[place - 1 - length] == tokens[-1 - length]:
+            length += 1
+        return length
+
+
+class SmallModel(Drafter):
+    """A chain from a draft model, with its runners-up beside each link."""
+
+    def __init__(self, request: Request, model: DraftModel) -> None:
+        self._model, self._vocab = model, request.vocab
+        # With the same noise, the two models' samples agree far more often than independent ones would.
+        banned = tuple(token for token in request.sampling.banned if token < model.vocab)
+        self._request = replace(request, sampling=replace(request.sampling, banned=banned))
+        self._stored = 0
+
+    def prepare(self, prompt: Sequence[int]) -> None:
+        def prefill() -> Decoding:
+            yield Step(self._known(prompt), range(len(prompt)))
+
+        if len(prompt) < self._model.context:
+            self._model.run(prefill(), len(prompt), len(prompt))
+            self._stored = len(prompt)
+
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
+        draft.max_depth = min(draft.max_depth, self._model.context - len(tokens))
+        if draft.max_depth > 0:
+            self._model.run(self._drafting(self._known(tokens), draft), len(tokens) + draft.max_depth, len(tokens))
+
+    def _known(self, tokens: Sequence[int]) -> list[int]:
+        """Models that share a tokenizer may pad their vocabularies differently."""
+        return list(tokens) if self._vocab <= self._model.vocab else [token % self._model.vocab for token in tokens]
+
+    def _drafting(self, tokens: list[int], draft: Draft) -> Decoding:
+        cost, start, tip = self._model.cost, 0, ROOT
+        rows, self._stored = len(tokens) - self._stored, len(tokens)
+        while tip == ROOT or draft.worth_extending(tip, draft.rates.first_choices, cost.seconds(1, len(tokens))):
+            query = self._request.query(len(tokens) - start - 1, len(tokens), tokens)._replace(top=_BRANCHES)
+            (answer,) = yield Step(tokens[start:], range(start, len(tokens)), [query])
+            draft.seconds += cost.seconds(rows, len(tokens), 1)
+            if answer.token >= self._vocab:
+                return
+            parent, tip = tip, draft.add(tip, answer.token, answer.confidence)
+            for token, logprob in zip(answer.top_tokens, answer.top_logprobs, strict=True):
+                if token < self._vocab:
+                    draft.add(parent, token, math.exp(logprob))
+            start, rows, tokens = len(tokens), 1, [*tokens, answer.token]
+
+
+class Heads(Drafter):
+    """Medusa: head d guesses depth d from the hidden state alone, so its guesses hang under each promising parent."""
+
+    needs_hidden = True
+
+    def __init__(self, request: Request, heads: DraftHeads) -> None:
+        self._heads, self._seconds = heads, heads.weight_share * request.cost.seconds(1)
+
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
+        assert hidden is not None
+        parents = [ROOT] * (draft.max_depth > 0)
+        for head in range(self._heads.count):
+            if not parents:
+                return
+            guesses = self._heads.guess(head, hidden, 2 * _BRANCHES)
+            draft.seconds += self._seconds
+            children = [draft.add(parent, *guess) for parent in parents for guess in guesses]
+            likelihood = draft.rates.first_choices
+            promising = (child for child in children if draft.worth_extending(child, likelihood, self._seconds))
+            parents = sorted(promising, key=lambda child: -draft.value(child))[:_BRANCHES]
+
+
+class UsersOwn(Drafter):
+    def __init__(self, request: Request, function: DraftFunction) -> None:
+        self._function, self._vocab = function, request.vocab
+
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
+        if draft.max_depth <= 0:
+            return
+        remedy = "return (tokens, parents), where a parent is an earlier index, or -1 for the end of the text"
+        try:
+            returned: Any = self._function(list(tokens), min(draft.max_depth, MAX_GUESSES))
+        except Exception as error:
+            raise InvalidOption(f"the drafter raised {type(error).__name__}: {error}; make it {remedy}") from error
+        try:
+            guesses = [(index(token), index(parent)) for token, parent in zip(*returned, strict=True)]
+        except (TypeError, ValueError):
+            raise InvalidOption(f"the drafter returned {returned!r:.40}; make it {remedy}") from None
+        numbers = {ROOT: ROOT}
+        for number, (token, parent) in enumerate(guesses):
+            if parent not in numbers or not 0 <= token < self._vocab:
+                raise InvalidOption(f"the drafter's guess {number} has token {token} and parent {parent}; {remedy}")
+            numbers[number] = draft.add(numbers[parent], token, 0.6)

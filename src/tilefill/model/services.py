@@ -1,0 +1,76 @@
+"""What one request's decoder may ask of the model beyond steps; `decoding.services.Services` describes each."""
+
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from tilefill.model.companions import Companions, DraftRuntime, LoadedHeads
+from tilefill.text.messages import checked_messages
+from tilefill.text.tokenizer import Tokenizer
+from tilefill.text.transcript import Transcript
+
+
+@dataclass(frozen=True)
+class RequestServices:
+    tokenizer: Tokenizer
+    companions: Companions
+    prompt: Any
+    """As the user gave it."""
+    raw: bool
+    stop: Sequence[str]
+    stop_tokens: Container[int]
+    max_tokens: int
+
+    @cached_property
+    def _messages(self) -> list[dict[str, Any]]:
+        if isinstance(self.prompt, str):
+            return [{"role": "user", "content": self.prompt}]
+        if len(self.prompt) and isinstance(self.prompt[0], Mapping):
+            return checked_messages(self.prompt)
+        return [{"role": "user", "content": self.tokenizer.decode(map(int, self.prompt))}]
+
+    @cached_property
+    def prompt_text(self) -> str:
+        return next((str(each["content"]) for each in reversed(self._messages) if each["role"] == "user"), "")
+
+    def transcript(self) -> Transcript:
+        return Transcript(self.tokenizer, self.stop, self.stop_tokens, self.max_tokens)
+
+    def ends(self, tokens: Sequence[int]) -> bool:
+        if len(tokens) >= self.max_tokens or (len(tokens) and tokens[-1] in self.stop_tokens):
+            return True
+        # Only a text whose end shows a stop string is read whole.
+        tail = (
+            self.tokenizer.decode(tokens[-4 * max(map(len, self.stop)) - 4 :], skip_special=True) if self.stop else ""
+        )
+        return any(stop in tail for stop in self.stop) and not all(map(self.transcript().accept, tokens))
+
+    def read(self, tokens: Sequence[int]) -> Transcript:
+        transcript = self.transcript()
+        all(map(transcript.accept, tokens))
+        transcript.close()
+        return transcript
+
+    def question(self, text: str) -> tuple[list[int], int]:
+        tokenizer = self.tokenizer
+        if self.raw or not tokenizer.has_template:
+            asked = f"\n\n{text}\nReply:"
+            return tokenizer.encode(asked), tokenizer.encode(f"{asked} Yes")[len(tokenizer.encode(asked))]
+
+        def after(answer: str) -> list[int]:
+            turns = (("user", "?"), ("assistant", answer), ("user", text))
+            messages = [{"role": role, "content": content} for role, content in turns]
+            return tokenizer.encode_chat(messages, {"enable_thinking": False})[::-1]
+
+        # What follows two different answers alike is the template's own.
+        common = takewhile(lambda pair: pair[0] == pair[1], zip(after("a"), after("b"), strict=False))
+        return [token for token, _ in common][::-1], tokenizer.encode("Yes")[0]
+
+    def reward_model(self, name: str) -> Callable[[str], float]:
+        model = self.companions.reward_model(name)
+        return lambda answer: model.score(self._messages, answer)
+
+    def drafter(self, name: str) -> DraftRuntime | LoadedHeads:
+        return self.companions.drafter(name)

@@ -1,0 +1,202 @@
+"""Whatever the drafter says, the text is that of plain decoding."""
+
+import json
+import random
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+from support import FIXTURES
+
+import tilefill
+from tilefill import Speculative
+from tilefill.adapt.heads import Block, train_heads
+from tilefill.checkpoint.heads import WEIGHTS
+from tilefill.decoding.speculation.drafters import Lookup
+from tilefill.decoding.speculation.pruner import Pruner
+from tilefill.step import Query, Step
+
+PROMPT = [5, 6, 7, 8, 9, 5, 6, 7, 40, 41, 5, 6] * 3
+SAMPLINGS = [
+    {},
+    {"temperature": 0.9},
+    {"temperature": 1.4, "top_p": 0.8, "repetition_penalty": 1.3},
+    {"temperature": 0.5, "top_k": 4},
+]
+TABLE = {"format": "tilefill-cost-table", "version": 1, "rows": [1, 64], "body_seconds": [1, 3]}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    (profile := tmp_path_factory.mktemp("costs") / "cheap rows.json").write_text(
+        json.dumps(TABLE | {"pass_joules": [1, 64]})
+    )
+    return tilefill.load(FIXTURES / "qwen3", cost_profile=profile, kv="q8")
+
+
+@pytest.fixture(scope="module")
+def heads(model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained") / "heads"
+    train_heads(model._runtime, folder, 2, 1500, [])
+    return folder
+
+
+def knowing(truth, seed=0):
+    """Hides the right path in a random tree, often behind a wrong sibling."""
+    rng = random.Random(seed)
+
+    def draft(ids, limit):
+        tokens, parents, tip = [], [], -1
+        for token in truth[len(ids) - len(PROMPT) :][: min(limit, rng.randrange(6))]:
+            for _ in range(rng.randrange(3)):
+                tokens.append(rng.randrange(256)), parents.append(rng.choice([tip, rng.randrange(-1, len(parents))]))
+            tokens.append(token), parents.append(tip)
+            tip = len(tokens) - 1
+        return tokens, parents
+
+    return draft
+
+
+def pages_held(model):
+    model._runtime.engine.prefix_cache.clear()
+    return model._runtime.engine.pool.in_use
+
+
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@pytest.mark.parametrize("shape", [{}, {"chain": 3}, {"tree": 15}])
+def test_every_drafter_leaves_the_text_as_it_is(model, heads, sampling, shape):
+    options = {"max_tokens": 70, "seed": 3, "ignore_eos": True, **sampling}
+    plain = model.generate(PROMPT, **options)
+    for draft in ("ngram", FIXTURES / "llama", FIXTURES / "qwen3", heads, knowing(plain.tokens)):
+        result = model.generate(PROMPT, decoder=Speculative(draft, **shape), **options)
+        assert (result.tokens, result.text, result.finish_reason) == (plain.tokens, plain.text, "length")
+    assert result.stats.passes < 0.8 * plain.stats.passes
+    assert pages_held(model) == 0
+
+
+def test_a_draft_model_shares_the_noise_so_a_twin_is_always_right(model):
+    decoder = Speculative(FIXTURES / "qwen3", chain=4)
+    assert model.generate(PROMPT, max_tokens=41, temperature=1.5, ignore_eos=True, decoder=decoder).stats.passes == 9
+
+
+def test_a_stop_string_cuts_inside_accepted_guesses(model):
+    whole = model.generate(PROMPT, max_tokens=40)
+    stop = next(piece for piece in (model.detokenize([token]) for token in whole.tokens[9:]) if piece.isascii())
+    plain, quick = (
+        model.generate(PROMPT, stop=stop, decoder=each) for each in (None, Speculative(knowing(whole.tokens)))
+    )
+    assert (quick.text, quick.tokens, quick.finish_reason) == (plain.text, plain.tokens, "stop")
+
+
+def test_kept_paths_serve_the_next_request(model):
+    truth = model.generate(PROMPT, max_tokens=60).tokens
+    pages_held(model)
+    model.generate(PROMPT, max_tokens=50, decoder=Speculative(knowing(truth), tree=12))
+    later = model.generate([*PROMPT, *truth[:50]], max_tokens=10)
+    assert later.stats.cached_tokens >= len(PROMPT) + 43
+    assert later.tokens == truth[50:]
+
+
+def test_joules_can_decide(model):
+    truth = model.generate(PROMPT, max_tokens=30).tokens
+    decoders = (Speculative(knowing(truth), objective=objective) for objective in ("seconds", "joules"))
+    quick, frugal = (model.generate(PROMPT, max_tokens=30, decoder=decoder).stats.passes for decoder in decoders)
+    assert quick < frugal == 30
+    with pytest.raises(tilefill.InvalidOption, match="no energy"):
+        tilefill.load(FIXTURES / "qwen3").generate(PROMPT, decoder=Speculative(objective="joules"))
+
+
+def test_lookup_prefers_the_longer_match():
+    draft = Pruner(lambda rows, _context: 1 + 0.01 * rows).begin(10, 2)
+    Lookup().propose([1, 2, 3, 10, 11, 9, 3, 20, 21, 1, 2, 3], None, draft)
+    assert [draft.guesses[number].token for number in draft.best_first()][:2] == [10, 11]
+    assert 20 in [guess.token for guess in draft.guesses]
+
+
+@pytest.mark.parametrize(
+    ("draft", "message"),
+    [
+        (lambda ids, limit: 1 / (len(ids) < 45) and ([], []), "raised ZeroDivisionError"),
+        (lambda ids, limit: [1, 2, 3], "returned"),
+        (lambda ids, limit: ([1, 2], [-1, 1]), "parent 1"),
+        (lambda ids, limit: ([999], [-1]), "token 999"),
+        ("HuggingFaceTB/SmolLM2-135M-Instruct", "another vocabulary"),
+        (FIXTURES / "llada", "cannot draft"),
+    ],
+)
+def test_a_bad_drafter_is_refused_and_frees_the_pages(model, draft, message):
+    with pytest.raises(tilefill.InvalidOption, match=message):
+        model.generate(PROMPT, max_tokens=30, decoder=Speculative(draft))
+    assert pages_held(model) == 0
+
+
+def test_heads_belong_to_one_model_in_any_format(heads):
+    tilefill.load(FIXTURES / "qwen3" / "model-f16.gguf", quant="q4").generate(
+        PROMPT, max_tokens=4, decoder=Speculative(heads)
+    )
+    with pytest.raises(tilefill.InvalidOption, match="for another model"):
+        tilefill.load(FIXTURES / "qwen2").generate(PROMPT, decoder=Speculative(heads))
+
+
+@pytest.mark.parametrize("device", ["cpu", "reference"])
+def test_medusas_own_files_compute_what_medusa_does(tmp_path, device):
+    model, rng = tilefill.load(FIXTURES / "qwen3", quant="f32", device=device), np.random.default_rng(0)
+    shapes = {
+        "0.linear.weight": (128, 128),
+        "0.linear.bias": (128,),
+        "1.linear.weight": (128, 128),
+        "1.linear.bias": (128,),
+    }
+    tensors = {
+        f"0.{name}": rng.normal(0, 0.1, shape).astype("f4")
+        for name, shape in (shapes | {"2.weight": (288, 128)}).items()
+    }
+    save_file(tensors, tmp_path / WEIGHTS)
+    (tmp_path / "config.json").write_text('{"medusa_num_heads": 5, "medusa_num_layers": 2}')
+    answers = []
+
+    def probe(_request):
+        answers.extend((yield Step([5, 6], [0, 1], [Query(1, logits=True, hidden=True)])))
+
+    model.generate([5], decoder=probe)
+    x = answers[0].hidden
+    np.testing.assert_allclose(
+        tilefill.load(FIXTURES / "qwen3", quant="f32", device="reference")._runtime.engine.backend.weights["head"] @ x,
+        answers[0].logits,
+        atol=1e-3,
+    )
+    for block in "01":
+        inner = tensors[f"0.{block}.linear.weight"] @ x + tensors[f"0.{block}.linear.bias"]
+        x = x + inner / (1 + np.exp(-inner))
+    odds = np.exp(tensors["0.2.weight"] @ x)
+    guesses = model._companions.drafter(str(tmp_path)).guess(0, answers[0].hidden, 288)
+    assert np.abs(np.array([chance for _, chance in sorted(guesses)]) - odds / odds.sum()).sum() < 0.15
+
+
+def test_damaged_heads_are_refused(model, heads, tmp_path):
+    folder = shutil.copytree(heads, tmp_path / "heads")
+    save_file(
+        {name: tensor for name, tensor in load_file(heads / WEIGHTS).items() if name != "1.1.weight"}, folder / WEIGHTS
+    )
+    with pytest.raises(tilefill.CorruptFile, match=r"lacks the tensor 1\.1\.weight"):
+        model.generate(PROMPT, decoder=Speculative(folder))
+    (folder / WEIGHTS).rename(folder / "medusa_lm_head.pt")
+    with pytest.raises(tilefill.UnsupportedModel, match="pickle"):
+        model.generate(PROMPT, decoder=Speculative(folder))
+
+
+def test_the_heads_gradient_matches_finite_differences():
+    rng = np.random.default_rng(0)
+    block, (hidden, inputs), labels = Block(rng.normal(size=(9, 4)), 1.0), rng.normal(size=(2, 5, 4)), np.arange(5)
+    block.parameters += rng.normal(size=block.parameters.shape)
+
+    def loss():
+        logits = block.logits(hidden, inputs)
+        return np.mean(np.log(np.exp(logits).sum(axis=1)) - logits[range(5), labels])
+
+    gradient, before = block.gradient(hidden, inputs, labels), loss()
+    for place in np.ndindex(gradient.shape):
+        block.parameters[place] += 1e-7
+        assert (loss() - before) / 1e-7 == pytest.approx(gradient[place], abs=1e-4)
+        block.parameters[place] -= 1e-7

@@ -33,7 +33,7 @@ def rate(tokens=48):
             model.generate(prompt, max_tokens=1)
     rates = {count: count * tokens / median(samples) for count, samples in seconds.items()}
     print(
-        f"tokens/s {rates}: {rates[8] / rates[1]:.2f}x. Pages of 32 for {stats.prompt_tokens} + {tokens} tokens: {pages}"
+        f"tokens/s {rates}: {rates[8] / rates[1]:.2f}x. KV pages for {stats.prompt_tokens} + {tokens} tokens: {pages}"
     )
 
 

@@ -3,7 +3,7 @@
 import random
 
 _TOPICS = """
-volcanoes, the water cycle, photosynthesis, black holes, vaccines, electricity, evolution, the immune system, earthquakes,
+volcanoes, the water cycle, photosynthesis, black holes, vaccines, electricity, evolution, immunity, earthquakes,
 the Roman Empire, the printing press, the Silk Road, the Industrial Revolution, ancient Egypt, the Cold War, democracy,
 inflation, saving money, starting a business, remote work, job interviews, advertising, international trade, taxes,
 machine learning, databases, computer networks, encryption, smartphones, social media, renewable energy, electric cars,

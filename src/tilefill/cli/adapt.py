@@ -40,6 +40,4 @@ def command(name: str, output: Path, heads: int | None, tokens: int, prompts: Pa
     with Model(runtime):
         trained = train_heads(runtime, output, heads, tokens, [line.strip() for line in lines if line.strip()])
     shares = ", ".join(f"{accuracy:.0%}" for accuracy in trained.accuracies)
-    notice(
-        f"Saved heads in {output}, from {trained.tokens} tokens. On held-out text their first guesses are right: {shares}."
-    )
+    notice(f"Saved heads in {output}, from {trained.tokens} tokens. Right first guesses, held out: {shares}.")

@@ -22,8 +22,8 @@ for name in ("questions", "heads", "results"):
     parser.add_argument(name, type=Path)
 parser.add_argument("--prompts", type=int, default=10, help="of each group")
 parser.add_argument("--shape-prompts", type=int, default=10, help="how many of them the fixed shapes answer")
-parser.add_argument("--shape-draft", default="ngram")
-parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 4])
+parser.add_argument("--shape-draft", default=DRAFT)
+parser.add_argument("--chains", type=int, nargs="*", default=[1, 2, 3])
 parser.add_argument("--first", type=int, default=0, choices=range(8), help="the reported prompts start from 0")
 arguments = parser.parse_args()
 

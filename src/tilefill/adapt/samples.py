@@ -46,8 +46,8 @@ def _answered(model: Model, prompts: Sequence[str], first: int, context: int) ->
     records: list[list[tuple[NDArray[np.float32] | None, int]]] = []
 
     def recording(request: Request) -> Decoding:
-        records.append(record := [])
-        return steps(request, record)
+        records.append([])
+        return steps(request, records[-1])
 
     def steps(request: Request, record: list[tuple[NDArray[np.float32] | None, int]]) -> Decoding:
         tokens, stored = list(request.prompt), 0

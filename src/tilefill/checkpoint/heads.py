@@ -46,7 +46,7 @@ def read_heads(folder: Path) -> StoredHeads:
         raise UnsupportedModel(f"{folder / CONFIG} has an unknown format version; upgrade tilefill to open it")
     tensors = {_PREFIX.sub("", name): tensor for name, tensor in read_tensors([path]).items()}
     # Published configs miscount their heads, so the tensors decide.
-    heads = []
+    heads: list[Head] = []
     while any(name.startswith(f"{len(heads)}.") for name in tensors):
         heads.append(_take_head(tensors, len(heads), path))
     if tensors or not heads:
@@ -54,7 +54,7 @@ def read_heads(folder: Path) -> StoredHeads:
             f"{path} holds {min(tensors, default='nothing')}, which is no part of a Medusa head; use other heads"
         )
     outputs, width = (*heads[0].output.shape, 0, 0)[:2]
-    shapes = [(head.output.shape, (outputs, width)) for head in heads]
+    shapes: list[tuple[object, object]] = [(head.output.shape, (outputs, width)) for head in heads]
     shapes += [((*weight.shape, *bias.shape), (width,) * 3) for head in heads for weight, bias in head.blocks]
     if any(actual != expected for actual, expected in shapes):
         raise CorruptFile(f"the tensors of {path} differ in size; train or download the heads again")
@@ -71,7 +71,7 @@ def read_heads(folder: Path) -> StoredHeads:
 
 
 def _take_head(tensors: dict[str, Tensor], head: int, path: Path) -> Head:
-    blocks = []
+    blocks: list[tuple[Tensor, Tensor]] = []
     try:
         while (block := f"{head}.{len(blocks)}") + ".linear.weight" in tensors:
             blocks.append((tensors.pop(f"{block}.linear.weight"), tensors.pop(f"{block}.linear.bias")))

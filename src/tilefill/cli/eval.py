@@ -122,7 +122,7 @@ class _Sitting:
         exam, scored = self.exam, []
         settings = [_settings(self.name, self.load, generation, exam) for generation, _ in runs]
         journals = [
-            output and Journal(output, each, exam.fingerprint, resume=self.resume)
+            Journal(output, each, exam.fingerprint, resume=self.resume) if output else None
             for (_, output), each in zip(runs, settings, strict=True)
         ]
         with Model(start(self.name, self.load)) as model:

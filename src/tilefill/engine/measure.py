@@ -23,17 +23,24 @@ def measure_costs(backend: Backend, device: str) -> CostTable:
     for page in range(MEASURING_PAGES):
         backend.copy_page(0, page)  # untouched memory reads faster than real pages do
     backend.run(_batch(1, backend.graph.spec.vocab))
-    measured, seconds = [], []
+    samples: dict[int, list[np.ndarray]] = {}
+
+    def sample(rows: int) -> float:
+        backend.run(_batch(rows, backend.graph.spec.vocab))
+        samples.setdefault(rows, []).append(np.bincount(kinds, backend.op_seconds()))
+        return float(samples[rows][-1].sum())
+
+    seconds = 0.0
     for rows in _ROWS:
-        samples: list[np.ndarray] = []
-        while len(samples) < _REPEATS and np.sum(samples) < _SECONDS_A_COUNT:
-            backend.run(_batch(rows, backend.graph.spec.vocab))
-            samples.append(np.bincount(kinds, backend.op_seconds()))
-        measured.append(np.min(samples, axis=0) / (1, 1, _CONTEXT))
-        seconds.append(min(map(sum, samples)))
+        before, seconds = seconds, sample(rows)
         # Further counts are scaled from the last, which would be wrong while a fixed cost such as staging shows.
-        if rows >= 32 and seconds[-1] > max(_LONGEST_PASS, _PROPORTIONAL * seconds[-2]):
+        if rows >= 32 and seconds > max(_LONGEST_PASS, _PROPORTIONAL * before):
             break
+    # In turn, so that a disturbance cannot spoil every sample of one count.
+    for _ in range(_REPEATS - 1):
+        for rows in [rows for rows, taken in samples.items() if np.sum(taken) < _SECONDS_A_COUNT]:
+            sample(rows)
+    measured = [np.min(taken, axis=0) / (1, 1, _CONTEXT) for taken in samples.values()]
     # More rows never cost less; a sample that says so was disturbed.
     columns = (tuple(accumulate(column[::-1], min))[::-1] for column in np.transpose(measured).tolist())
     body, head, context = columns

@@ -6,7 +6,8 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
-from tilefill.model.companions import Companions, DraftRuntime, LoadedHeads
+from tilefill.loading.heads import LoadedHeads
+from tilefill.model.companions import Companions, DraftRuntime
 from tilefill.text.messages import checked_messages
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.text.transcript import Transcript

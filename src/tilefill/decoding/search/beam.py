@@ -89,8 +89,8 @@ def _by_tokens(request: Request, width: int, penalty: float) -> Decoding:
             for token, logprob in zip(answer.top_tokens, answer.top_logprobs, strict=True)
         ]
         going: list[Attempt] = []
-        for rank, (_, *option) in enumerate(sorted(options, key=lambda option: -option[0])[: query.top]):
-            if not request.services.ends((child := _extended(request, *option)).tokens):
+        for rank, (_, beam, token, logprob) in enumerate(sorted(options, key=lambda each: -each[0])[: query.top]):
+            if not request.services.ends((child := _extended(request, beam, token, logprob)).tokens):
                 going.append(child)
             elif rank < width:
                 ended = _best([*ended, (child.normalized_logprob(penalty), child)], width)

@@ -157,6 +157,8 @@ class Emit(NamedTuple):
     canvas: Sequence[Mark] = ()
     candidates: Sequence[Candidate] = ()
     """Best first, with the tokens of a search's winner."""
+    logprobs: Sequence[float] = ()
+    """Of the tokens, from a decoder whose steps alone do not tell which rows chose them."""
 
 
 def noise_key(seed: int, position: int, step: int = 0, candidate: int = 0) -> int:

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from scripted import answer, diffusion_rules, make_request
+from scripted import MASK, answer, diffusion_rules, make_request
 from scripted import run as run_scripted
 from support import FIXTURES
 from synthetic import (
@@ -162,8 +162,20 @@ def test_decoders_widen_their_passes_to_pay_for_staging(monkeypatch):
     assert (staged.seconds(1), staged.seconds(64), staged.seconds(256)) == (8, 8, 32)
     free = replace(staged, body_seconds=tuple(max(2, count) / 8 for count in staged.rows))
     requests = [make_request(8, 64, diffusion_rules(), cost=cost) for cost in (free, staged)]
-    narrow, wide = (run_scripted(tilefill.Diffusion(), each, lambda _, at, __: answer(at, 0.95)) for each in requests)
-    assert wide.passes < narrow.passes
+
+    def script(canvas, at, _query):
+        """Sure of a run of masks whose length varies."""
+        return answer(at, 0.95 if canvas[:at].count(MASK) < 1 + at * 7 % 13 else 0.1)
+
+    narrow, wide = (run_scripted(tilefill.Diffusion(), each, script).steps[1:] for each in requests)
+    assert np.mean([len(step.queries) for step in wide]) > 2 * np.mean([len(step.queries) for step in narrow])
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenized():
+    model = tilefill.load(FIXTURES / "llama", context=64, memory_budget="1TB")
+    for prompt in ("word " * 10**5, [{"role": "user", "content": "word " * 10**5}]):
+        with pytest.raises(tilefill.ContextOverflow, match="500000 characters"):
+            model.generate(prompt)
 
 
 def test_a_roomy_budget_changes_nothing():

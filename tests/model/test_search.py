@@ -80,6 +80,45 @@ def test_each_candidate_is_what_it_would_be_alone(family, inner):
     assert pages_held(model) == 0
 
 
+@pytest.mark.parametrize("scorer", ["logprob", "self"])
+def test_a_drafter_changes_no_score(scorer):
+    model, drafting = tilefill.load(FIXTURES / "llama"), Speculative(FIXTURES / "llama", tree=16)
+    for seed in (11, 17):
+        options = {"max_tokens": 30, "seed": seed, "temperature": 1.0, "ignore_eos": True}
+        results = [
+            model.generate([1, 2, 3, 4] * 9, decoder=BestOfN(4, scorer, each), **options) for each in (None, drafting)
+        ]
+        assert results[0].candidates == results[1].candidates
+
+
+@pytest.mark.parametrize("family", ["sdar", "fast-dllm-v2"])
+def test_a_block_model_judges_itself_on_the_shared_prompt(family):
+    def judged(inner):
+        return tilefill.load(FIXTURES / family).generate(
+            PROMPT, max_tokens=6, seed=0, decoder=BestOfN(3, "self", inner)
+        )
+
+    # Naming the block makes it run the whole text again.
+    shared, rerun = judged(Diffusion()), judged(Diffusion(block={"sdar": 4, "fast-dllm-v2": 32}[family]))
+    assert shared.candidates == rerun.candidates
+    assert shared.stats.rows < rerun.stats.rows
+
+
+def test_a_scorer_that_calls_its_own_model_is_refused(model):
+    decoder = BestOfN(2, lambda _prompt, _text: len(model.generate("a", max_tokens=2).text))
+    with pytest.raises(tilefill.InvalidOption, match="load a second one"):
+        model.generate("hi", max_tokens=3, decoder=decoder)
+    assert pages_held(model) == 0
+
+
+def test_a_search_that_cannot_fit_names_a_length_that_does(model, monkeypatch):
+    monkeypatch.setattr(model._runtime.engine.pool, "capacity", 21 + pages_held(model))
+    with pytest.raises(tilefill.OutOfMemory, match=r"\(-n\) to 58"):
+        model.generate(PROMPT, decoder=BestOfN(8))
+    assert len(model.generate(PROMPT, max_tokens=58, ignore_eos=True, decoder=BestOfN(8)).tokens) == 58
+    assert len(model.generate(PROMPT, ignore_eos=True, decoder=BestOfN(2)).tokens) == 282
+
+
 def test_the_prompt_runs_once_and_its_pages_are_shared(model):
     pages_held(model)
     chunks = model.stream(PROMPT, max_tokens=20, ignore_eos=True, decoder=BestOfN(8, "logprob"))

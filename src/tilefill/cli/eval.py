@@ -140,16 +140,20 @@ def _report_scaling(
     if isinstance(decoder, Beam):
         raise InvalidOption("--plot compares numbers of candidates for --best-of; drop --beams")
     widest = decoder if isinstance(decoder, BestOfN) else BestOfN(USUAL_MOST, decoder=decoder)
+    if output and output.is_dir():
+        raise InvalidOption(f"{output} is a folder; give --output a file name")
     counts = candidate_counts(widest.n)
     # One answer is the plain decoder's, which is greedy unless told otherwise.
     decoders = [widest.decoder, *(replace(widest, n=count) for count in counts[1:])]
-    files = [output and output.with_stem(f"{output.stem}-{count}") for count in counts]
+    files = [output and output.parent / f"{output.stem}-{count}{output.suffix}" for count in counts]
     scored = sitting.scores(
         [({**generation, "decoder": each}, file) for each, file in zip(decoders, files, strict=True)]
     )
     scores = {count: score for count, (score, _) in zip(counts, scored, strict=True)}
     draw_scaling(
-        scores, f"{Path(sitting.name).name} on {len(sitting.exam.tasks)} of {Path(sitting.exam.name).name}", picture
+        scores,
+        f"{Path(sitting.name).name} on {len(sitting.exam.tasks)} tasks of {Path(sitting.exam.name).name}",
+        picture,
     )
     if as_json:
         curve = [{"candidates": count, **asdict(score)} for count, score in scores.items()]

@@ -28,8 +28,8 @@ def plan_fields(plan: MemoryPlan) -> dict[str, int]:
         "staged_bytes": residency.staged_bytes,
         "moved_bytes_per_pass": residency.staged_bytes,
         "transfers": len(residency.transfers),
-        "smallest_budget_bytes": plan.smallest_budget,
-        "unstaged_budget_bytes": usable_budget(needs.unstaged_budget),
+        "smallest_budget_bytes": usable_budget(plan.smallest_budget),
+        "unstaged_budget_bytes": usable_budget(plan.unstaged_budget),
     }
 
 
@@ -79,7 +79,9 @@ def draw_plan(plan: MemoryPlan, path: Path) -> None:
         detail.broken_barh(
             spans, (arena.offsets[name] * megabytes, size * megabytes), color=f"C{colour + 5}", label=name
         )
-    detail.set(title="The activation arena", xlabel="op", ylabel="address, MB")
+    detail.set(
+        title="The activation arena", xlabel="the first ops", xticks=range(0, _DRAWN_OPS + 1, 4), ylabel="address, MB"
+    )
     for axes in (whole, detail):
-        axes.legend(fontsize="small", loc="lower right")
+        axes.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.12), ncols=4)
     save_figure(figure, path)

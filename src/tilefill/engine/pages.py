@@ -81,7 +81,7 @@ class PagePool:
         while self.in_use == self.capacity:
             if not self.reclaim():
                 raise OutOfMemory(
-                    f"all {self.capacity} KV pages are in use; run fewer requests at once, or use kv='q8'"
+                    f"all {self.capacity} KV pages are in use; ask for fewer answers or tokens, or use kv='q8'"
                 )
         if not self._free:
             self._references.append(1)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+from tilefill.errors import InvalidOption
+
 
 @contextmanager
 def _interrupts_deferred() -> Iterator[list[int]]:
@@ -33,20 +35,26 @@ def _interrupts_deferred() -> Iterator[list[int]]:
 
 class Turn:
     def __init__(self) -> None:
-        self.taken = False
+        self._holder: int | None = None
         self._changed = threading.Condition()
+
+    @property
+    def taken(self) -> bool:
+        return self._holder is not None
 
     def run(self, action: Callable[[], None], unless: Callable[[], bool] = lambda: False) -> None:
         """Wait for the turn and act, unless the need passes first."""
+        if self._holder == threading.get_ident() and not unless():
+            raise InvalidOption("a model cannot be called from its own scorer, drafter or decoder; load a second one")
         with _interrupts_deferred() as held:
             with self._changed:
                 self._changed.wait_for(lambda: not self.taken or held or unless())
                 if self.taken or unless():
                     return
-                self.taken = True
+                self._holder = threading.get_ident()
             try:
                 action()
             finally:
                 with self._changed:
-                    self.taken = False
+                    self._holder = None
                     self._changed.notify_all()

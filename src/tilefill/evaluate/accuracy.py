@@ -45,6 +45,8 @@ def answer_tasks(
     pending = [
         (i, _checked_prompt(runtime, exam, task, options)) for i, task in enumerate(exam.tasks) if i not in outcomes
     ]
+    if pending:  # Nothing runs, but any draft or reward model loads, outside the timing.
+        model.stream(pending[0][1], **keywords).close()
     size = max(1, min(_BATCH, _BATCH_ROWS // getattr(options.decoder, "_answers", 1))) if together else 1
     with progress_bar("Answering", len(pending)) as advance:
         for first in range(0, len(pending), size):

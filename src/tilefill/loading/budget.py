@@ -111,7 +111,8 @@ class MemoryPlan:
     needs: Needs
     residency: Residency
     smallest_budget: int
-    """With the same options."""
+    unstaged_budget: int
+    """Both with the same options, under which a default context may shorten."""
 
     @property
     def pages(self) -> int:
@@ -137,7 +138,7 @@ class MemoryPlan:
                 )
                 if context == needs.context:
                     break
-        ways.append(f"a budget of {budget_text(needs.unstaged_budget)}")
+        ways.append(f"a budget of {budget_text(self.unstaged_budget)}")
         return (
             f"A budget of {size_text(self.budget)} cannot hold all the weights, so each pass reads "
             f"{size_text(self.residency.staged_bytes)} from disk. To avoid that, use {', or '.join(ways)}."
@@ -156,14 +157,16 @@ def usable_budget(size: int) -> int:
 def plan_memory(needs: Needs, budget: int, *, may_shorten_context: bool) -> MemoryPlan:
     leanest = replace(needs, context=min(needs.context, _SHORTEST_CONTEXT)) if may_shorten_context else needs
     if budget < leanest.smallest_budget:
+        given = size_text(budget) if budget >= 10**6 else f"{budget} bytes"
+        helps = replace(leanest, context=_CONTEXT_STEP, kv="q4").smallest_budget <= budget
         raise OutOfMemory(
-            f"a memory budget of {size_text(budget)} is too small for {needs.source.name} at a context of "
-            f"{leanest.context}; give at least {budget_text(leanest.smallest_budget)}, or lower --context or --kv"
+            f"a memory budget of {given} is too small for {needs.source.name} at a context of {leanest.context}; "
+            f"give at least {budget_text(leanest.smallest_budget)}{', or lower --context or --kv' * helps}"
         )
     if may_shorten_context:
         needs = replace(needs, context=_context_that_fits(needs, leanest.context, budget))
     return MemoryPlan(
-        budget, needs, needs.planner.plan(budget - needs.fixed_bytes), usable_budget(leanest.smallest_budget)
+        budget, needs, needs.planner.plan(budget - needs.fixed_bytes), leanest.smallest_budget, leanest.unstaged_budget
     )
 
 

@@ -11,14 +11,15 @@ import numpy as np
 
 from tilefill.decoding.checks import flag, number, whole_number
 from tilefill.decoding.request import Decoder, Request
-from tilefill.errors import ContextOverflow, InvalidOption
+from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory
 from tilefill.loading.runtime import Runtime
-from tilefill.step import Sampling
+from tilefill.step import PAGE_SLOTS, Sampling, pages_for
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_PROMPT_BYTES = 16 << 20
 # The native head multiplies by 1 / temperature in float32; below this, sampling is greedy in all but name.
 _COLDEST = 1e-4
+_USEFUL_TOKENS = 256
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -100,6 +101,8 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
         variables = {"enable_thinking": False, **(variables or {})}
     if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
         raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
+    if runtime.options.memory_budget is not None:
+        _refuse_by_size(runtime, prompt)
     if isinstance(prompt, str) and options.raw:
         tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
     elif isinstance(prompt, str):
@@ -130,6 +133,36 @@ def suffix_tokens(runtime: Runtime, suffix: str | Sequence[int]) -> list[int]:
     return checked_tokens(tokens, runtime.spec.vocab)
 
 
+def _affordable_tokens(runtime: Runtime, given: int, wanted: int, options: Options) -> int:
+    """One answer always has its KV pages, but a search's many may not."""
+    answers, capacity = getattr(options.decoder, "_answers", 1), runtime.engine.pool.capacity
+    own = given if runtime.spec.sees_ahead else given % PAGE_SLOTS
+    fitting = (capacity - pages_for(given)) // answers * PAGE_SLOTS - own
+    if answers == 1 or wanted <= fitting:
+        return wanted
+    if options.max_tokens is None and fitting >= _USEFUL_TOKENS and not runtime.spec.sees_ahead:
+        return int(fitting)
+    raise OutOfMemory(
+        f"{answers} answers of {wanted} tokens do not fit in {capacity} KV pages; ask for fewer answers"
+        + (f", lower max_tokens (-n) to {fitting}" if fitting > 0 else "")
+        + (
+            ", or raise context, which sizes the KV under a budget"
+            if runtime.options.memory_budget
+            else ", or use kv q8"
+        )
+    )
+
+
+def _refuse_by_size(runtime: Runtime, prompt: Prompt) -> None:
+    """Tokenizing takes many times a text's size, which a memory budget does not allow for."""
+    parts = [prompt] if isinstance(prompt, str) or not _is_list(prompt) else prompt
+    size = sum(len(str(part.get("content") if isinstance(part, Mapping) else part)) for part in parts)
+    if size > runtime.context * runtime.tokenizer.longest_token:
+        raise ContextOverflow(
+            f"the prompt's {size} characters cannot fit the context of {runtime.context}; shorten it or raise context"
+        )
+
+
 def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
     spec, rules = runtime.spec, runtime.spec.diffusion
     spec.require_language_model()
@@ -156,7 +189,7 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
         tempered=rules is not None and rules.tempered and not (greedy and rules.raw_when_greedy),
     )
     usual = rules.default_max_tokens if rules and spec.sees_ahead else room
-    max_tokens = int(options.max_tokens or min(usual, room))
+    max_tokens = _affordable_tokens(runtime, given, int(options.max_tokens or min(usual, room)), options)
     seed = secrets.randbits(32) if options.seed is None else int(options.seed)
     return Request(
         prompt,

@@ -56,6 +56,7 @@ class Tokenizer:
 
         words = self._compiled.get_vocab(with_added_tokens=False)
         self.size: int = 1 + max([*words.values(), *(entry["id"] for entry in source.added_tokens)], default=-1)
+        self.longest_token: int = max(map(len, [*words, *added]), default=0)
         # The library closes gaps by renumbering added tokens, which would hand the model the wrong ids.
         renumbered = any(added.get(entry["content"]) != entry["id"] for entry in source.added_tokens)
         if renumbered or not self.size or min(self._aliased, default=self.size) < self.size:

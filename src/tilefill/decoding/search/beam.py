@@ -18,14 +18,14 @@ _LONGEST_STEP = 64
 
 @dataclass(frozen=True)
 class Beam:
-    """Beam search. With a scorer it ranks whole reasoning steps; docs/decoders.md describes both."""
+    """Beam search. With a scorer it ranks whole reasoning steps; docs/search.md describes both."""
 
     width: int
     length_penalty: float = 1.0
     scorer: ScorerChoice | None = None
 
     def __post_init__(self) -> None:
-        whole_number("width", self.width, 1, MAX_CANDIDATES)
+        whole_number("width (--beams)", self.width, 1, MAX_CANDIDATES)
         number("length_penalty", self.length_penalty, -10, 10)
         if self.scorer is not None:
             check_scorer(self.scorer)

@@ -4,16 +4,19 @@ import math
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
+from itertools import starmap, zip_longest
 from numbers import Integral
 from typing import Any, ClassVar
 
 from tilefill.decoding.autoregressive import left_to_right
 from tilefill.decoding.checks import whole_number
 from tilefill.decoding.default import default_decoder
+from tilefill.decoding.diffusion.options import Diffusion
 from tilefill.decoding.request import Decoder, Decoding, Request
 from tilefill.decoding.search.lockstep import Lockstep, Strand, preview
 from tilefill.decoding.search.scorers import Attempt, Scorer, ScorerChoice, check_scorer, make_scorer
 from tilefill.decoding.search.vote import Ballot
+from tilefill.decoding.speculation.speculative import Speculative
 from tilefill.errors import InvalidOption
 from tilefill.step import Answer, Edit, Emit, Fork, Step, Truncate
 
@@ -23,7 +26,7 @@ SEARCH_TEMPERATURE = 0.7
 
 @dataclass(frozen=True)
 class BestOfN:
-    """Sample `n` answers together and keep the best. docs/decoders.md describes the scorers."""
+    """Sample `n` answers together and keep the best. docs/search.md describes the scorers."""
 
     n: int
     scorer: ScorerChoice = "vote"
@@ -31,7 +34,7 @@ class BestOfN:
     _temperature: ClassVar[float] = SEARCH_TEMPERATURE
 
     def __post_init__(self) -> None:
-        whole_number("n", self.n, 1, MAX_CANDIDATES)
+        whole_number("n (--best-of)", self.n, 1, MAX_CANDIDATES)
         check_scorer(self.scorer)
         inner = self.decoder
         if inner is not None and (not callable(inner) or isinstance(inner, type) or hasattr(inner, "_answers")):
@@ -101,7 +104,7 @@ class _Writer:
             raise InvalidOption(
                 f"the decoder returned {self._decoding!r:.40}; it must be a generator that yields steps"
             )
-        self._is_plain = decoder is left_to_right
+        self._is_plain, self._stored_prompt = decoder is left_to_right, _stored_prompt(request, decoder)
         self._logprobs: dict[tuple[int, int], float] = {}
         """By the position of the row that chose a token, and that token."""
         self.sequences: set[int] = set()
@@ -113,7 +116,7 @@ class _Writer:
             while (message := _next_message(self._decoding, reply)) is not None:
                 if isinstance(message, Emit):
                     reply = None
-                    if not all(map(self._accept, message.tokens)):
+                    if not all(starmap(self._accept, zip_longest(message.tokens, message.logprobs))):
                         break
                     continue
                 steps = message if isinstance(message, list) else [message]
@@ -142,15 +145,27 @@ class _Writer:
         for query, answer in zip(step.queries, answers, strict=True):
             self._logprobs[step.positions[query.row], answer.token] = answer.logprob
 
-    def _accept(self, token: int) -> bool:
+    def _accept(self, token: int, logprob: float | None) -> bool:
         request, attempt, known = self._request, self.attempt, self._logprobs
         position = len(request.prompt) + len(attempt.tokens)
         own_row = request.rules is not None and not request.rules.shifted and (position, token) in known
-        logprob = known.get((position if own_row else position - 1, token), 0.0)
-        self.attempt = Attempt(
-            (*attempt.tokens, token), attempt.logprob + logprob, attempt.sequence, position * self._is_plain
-        )
+        if logprob is None:
+            logprob = known.get((position if own_row else position - 1, token), 0.0)
+        stored = position if self._is_plain else self._stored_prompt
+        self.attempt = Attempt((*attempt.tokens, token), attempt.logprob + logprob, attempt.sequence, stored)
         return not request.services.ends(self.attempt.tokens)
+
+
+def _stored_prompt(request: Request, decoder: Decoder) -> int:
+    """How much of the prompt's KV the decoder is known to leave as a longer text would have it."""
+    rules, length = request.rules, len(request.prompt)
+    if isinstance(decoder, Speculative):
+        return length
+    if rules is None or not isinstance(decoder, Diffusion) or decoder.block:
+        return 0
+    if rules.attention == "causal":
+        return length
+    return length - length % rules.block if rules.blocks_from_start and rules.block else 0
 
 
 def _next_message(decoding: Decoding, reply: Any) -> Step | list[Step] | Emit | None:

@@ -3,8 +3,8 @@
 import math
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
 from tilefill.decoding.request import Request
@@ -74,9 +74,10 @@ def _ask_user(scorer: Callable[[str, str], float], prompt: str, text: str) -> fl
         value: Any = scorer(prompt, text)
     except Exception as error:
         raise InvalidOption(f"the scorer raised {type(error).__name__}: {error}; make it return a number") from error
-    if not (isinstance(value, Real) or hasattr(value, "__float__")) or math.isnan(value):
-        raise InvalidOption(f"the scorer returned {value!r:.40}; make it return a number")
-    return float(value)
+    with suppress(TypeError, ValueError, OverflowError):
+        if not math.isnan(value):
+            return float(value)
+    raise InvalidOption(f"the scorer returned {value!r:.40}; make it return a number")
 
 
 class _SelfJudge:
@@ -96,7 +97,9 @@ class _SelfJudge:
         tokens, row, visible = self._laid_out([*request.prompt, *answer, *question])
         start, edits = attempt.stored, [Truncate(attempt.sequence, attempt.stored)]
         rows, query = range(start, len(tokens)), Query(row - start, target=yes)
-        (reply,) = yield Step(tokens[start:], rows, [query], visible, sequence=attempt.sequence, edits=edits)
+        (reply,) = yield Step(
+            tokens[start:], rows, [query], visible and visible[start:], sequence=attempt.sequence, edits=edits
+        )
         return math.exp(reply.target_logprob)
 
     def _laid_out(self, tokens: list[int]) -> tuple[list[int], int, Sequence[int] | None]:

@@ -18,7 +18,7 @@ Objective = Literal["seconds", "joules"]
 
 @dataclass(frozen=True)
 class Speculative:
-    """Decode left to right in fewer passes, with the same text. docs/decoders.md describes the drafters."""
+    """Decode left to right in fewer passes, with the same text. docs/search.md describes the drafters."""
 
     draft: str | os.PathLike[str] | DraftFunction = "ngram"
     _: KW_ONLY
@@ -68,10 +68,10 @@ def _decode(request: Request, drafter: Drafter, pruner: Pruner) -> Decoding:
     query = request.query(len(tokens) - 1, len(tokens), tokens)._replace(hidden=drafter.needs_hidden)
     (last,) = yield Step(tokens, range(len(tokens)), [query])
     drafter.prepare(tokens)
-    new, edits = [last.token], list[Edit]()
+    new, logprobs, edits = [last.token], [last.logprob], list[Edit]()
     while True:
         tokens = tokens + new
-        yield Emit(new)
+        yield Emit(new, logprobs=logprobs)
         if len(tokens) >= end:
             return
         draft = pruner.begin(len(tokens), min(end - len(tokens) - 1, MAX_GUESSES))
@@ -82,7 +82,7 @@ def _decode(request: Request, drafter: Drafter, pruner: Pruner) -> Decoding:
         while (row := row_of.get(tuple(new))) is not None:
             rows.append(row)
             new.append((last := answers[row]).token)
-        root = len(tokens) - 1
+        root, logprobs = len(tokens) - 1, [answers[row].logprob for row in rows]
         edits = [Keep(0, root, [root + row for row in rows], [tokens[-1], *new[:-1]])]
         pruner.learn(draft, len(paths) - 1, new)
 

@@ -329,3 +329,8 @@ def test_rm_respects_locks_and_clears_what_was_abandoned(cli, pull, packed):
     with FileLock(locks / ("1" * 16)):
         assert cli("rm", "org/model").status == 0
     assert (existed, abandoned.exists(), list(packed.iterdir())) == ([True], False, [busy])
+
+
+def test_rm_never_takes_a_quant_for_a_whole_download(cli):
+    ran = cli("rm", "org/name", "--quant", "Q4_K_M", "--source")
+    assert (ran.status, "org/name:QUANT" in ran.err) == (2, True)

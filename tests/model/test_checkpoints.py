@@ -83,6 +83,10 @@ def test_a_variant_can_be_named_after_packing(tmp_path):
     assert open_source(tmp_path / "packed", variant="2.1").spec == open_source(FIXTURES / "llada2", variant="2.1").spec
 
 
+def test_a_version_1_manifest_with_experts_still_describes_its_model():
+    assert open_source(FIXTURES / "packed-v1-experts").spec == open_source(FIXTURES / "llada2", variant="2.1").spec
+
+
 def test_whole_blocks_are_reused_by_the_next_request():
     model = tilefill.load(FIXTURES / "sdar", quant="f32")
     first = model.generate(TOKENS[:10], max_tokens=14)

@@ -68,7 +68,7 @@ def pages_held(model):
 def test_every_drafter_leaves_the_text_as_it_is(model, heads, sampling, shape):
     options = {"max_tokens": 70, "seed": 3, "ignore_eos": True, **sampling}
     plain = model.generate(PROMPT, **options)
-    for draft in ("ngram", FIXTURES / "llama", FIXTURES / "qwen3", heads, knowing(plain.tokens)):
+    for draft in ("ngram", FIXTURES / "llama", FIXTURES / "qwen3", heads, FIXTURES / "heads-v1", knowing(plain.tokens)):
         result = model.generate(PROMPT, decoder=Speculative(draft, **shape), **options)
         assert (result.tokens, result.text, result.finish_reason) == (plain.tokens, plain.text, "length")
     assert result.stats.passes < 0.8 * plain.stats.passes

@@ -4,11 +4,13 @@ CORE := pyproject.toml CMakeLists.txt $(shell find cmake csrc -type f)
 INSTALL := $(BIN)/pip install --quiet --config-settings=build-dir=build/python --editable
 COMMA := ,
 
-# setarch turns off address randomisation, which older sanitizers cannot cope with on newer kernels.
+# Older sanitizers cannot cope with the address randomisation of newer kernels. Containers may forbid turning it off.
+FIXED_ADDRESSES = $(shell setarch -R true 2>/dev/null && echo setarch -R)
+
 define sanitized
 	cmake -S . -B build/$(subst $(COMMA),-,$(1)) -DTILEFILL_NATIVE_TESTS=ON -DCMAKE_CXX_FLAGS="-O1 -fsanitize=$(1) -fno-sanitize-recover=all"
 	cmake --build build/$(subst $(COMMA),-,$(1)) --parallel $$(nproc) --target $(2)
-	for test in $(2); do setarch -R build/$(subst $(COMMA),-,$(1))/tests/native/$$test || exit; done
+	for test in $(2); do $(FIXED_ADDRESSES) build/$(subst $(COMMA),-,$(1))/tests/native/$$test || exit; done
 endef
 
 .PHONY: demo test sanitize lint format

@@ -5,7 +5,6 @@ little to learn, a few minutes of the model's own text and NumPy are enough.
 """
 
 import hashlib
-import os
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,13 +53,12 @@ def train_heads(runtime: Runtime, target: Path, count: int, tokens: int, prompts
     # The lowest ids are the commonest words, and stand in for those that the text lacks.
     counts = np.bincount(samples.tokens, minlength=runtime.spec.vocab)
     outputs = np.sort(np.argsort(-counts, kind="stable")[:_OUTPUTS])
-    matrix = _rows_of(runtime.packed.tensors["embed" if runtime.spec.tied_head else "head"], outputs)
+    matrix = _rows_of(runtime.packed.tensors[runtime.spec.head_tensor], outputs)
     labels = np.searchsorted(outputs, samples.tokens)
     labels[outputs[np.minimum(labels, len(outputs) - 1)] != samples.tokens] = -1
     with threadpool_limits(runtime.threads), progress_bar("Training", count * _EPOCHS) as advance:
         heads = [_train_one(samples, labels, matrix, 1 + head, advance) for head in range(count)]
-    target = target.resolve()
-    with new_folder(target, target.with_name(f".{target.name}.{os.getpid()}.partial")) as folder:
+    with new_folder(target.resolve()) as folder:
         own = {"base_fingerprint": fingerprint, "tokens": outputs.tolist()}
         write_heads(folder, [(weight, bias, matrix) for weight, bias, _ in heads], Path(runtime.source.name).name, own)
     shutil.rmtree(scratch, ignore_errors=True)

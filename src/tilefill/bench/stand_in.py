@@ -61,7 +61,7 @@ def write_random_model(writer: gguf.GGUFWriter, spec: ModelSpec, body: Type, hea
         if len(shape) == 1:
             writer.add_tensor(target, np.ones(shape, np.float32))
             continue
-        kind = head if name == ("embed" if spec.tied_head else "head") else body
+        kind = head if name == spec.head_tensor else body
         writer.add_tensor(target, matrices(shape, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -52,8 +52,9 @@ class Manifest(NamedTuple):
 
 
 @contextlib.contextmanager
-def new_folder(target: Path, scratch: Path) -> Iterator[Path]:
+def new_folder(target: Path, scratch: Path | None = None) -> Iterator[Path]:
     """Fill `scratch`, which then becomes `target` at once, or is removed if anything goes wrong."""
+    scratch = scratch or target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
         scratch.mkdir(parents=True)
         yield scratch

@@ -29,7 +29,7 @@ def formats_for(spec: ModelSpec, quant: str) -> dict[str, Format]:
         return formats
     coarse, fine = FORMATS["q4"], FORMATS["q6"]
     if not spec.labels:
-        formats["embed" if spec.tied_head else "head"] = fine
+        formats[spec.head_tensor] = fine
     spare = _SPARE_BYTES * packed_size(spec, formats)
     for names in _by_sensitivity(spec):
         extra = sum(fine.packed_bytes(shapes[name]) - coarse.packed_bytes(shapes[name]) for name in names)

@@ -106,7 +106,7 @@ def lower(spec: ModelSpec) -> Graph:
     ops: list[Op] = [Embed("embed", "residual")]
     for layer in range(spec.layers):
         ops += _layer(spec, layer)
-    ops.append(Head("residual", "norm", ("embed" if spec.tied_head else "head",)))
+    ops.append(Head("residual", "norm", (spec.head_tensor,)))
     widths = {
         "residual": spec.width,
         "qkv": (spec.heads + 2 * spec.kv_heads) * spec.head_dim,

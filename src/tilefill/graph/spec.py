@@ -119,6 +119,10 @@ class ModelSpec:
     """The model was tuned with the template's `enable_thinking` false."""
 
     @property
+    def head_tensor(self) -> str:
+        return "embed" if self.tied_head else "head"
+
+    @property
     def head_outputs(self) -> int:
         return self.labels or self.vocab
 

@@ -36,8 +36,7 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
     else:
         bands = source.bands(threads)
 
-    target = target.resolve()
-    with new_folder(target, target.with_name(f".{target.name}.{os.getpid()}.partial")) as folder:
+    with new_folder(target.resolve()) as folder:
         for name, text in tokenizer.files().items():
             (folder / name).write_text(text, encoding="utf-8")
         with threadpool_limits(threads):  # calibration is mostly BLAS

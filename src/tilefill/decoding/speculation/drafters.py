@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -22,14 +23,14 @@ DraftFunction = Callable[[list[int], int], tuple[Sequence[int], Sequence[int]]]
 _BRANCHES = 4
 
 
-class Drafter:
+class Drafter(ABC):
     needs_hidden = False
 
-    def prepare(self, prompt: Sequence[int]) -> None:
+    def prepare(self, prompt: Sequence[int]) -> None:  # noqa: B027 (most drafters have none)
         """Work that belongs to the prefill."""
 
-    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None: ...
 
 
 class Lookup(Drafter):
@@ -143,7 +144,7 @@ class UsersOwn(Drafter):
             return
         remedy = "return (tokens, parents), where a parent is an earlier index, or -1 for the end of the text"
         try:
-            returned: Any = self._function(list(tokens), min(draft.max_depth, MAX_GUESSES))
+            returned: Any = self._function(list(tokens), draft.max_depth)
         except Exception as error:
             raise InvalidOption(f"the drafter raised {type(error).__name__}: {error}; make it {remedy}") from error
         try:

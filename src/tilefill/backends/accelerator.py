@@ -1,0 +1,37 @@
+"""What the loader knows of an accelerator before it starts one, and what it asks of one beyond a pass."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.backends.base import Backend
+from tilefill.checkpoint.packed import Packed
+
+Halves = NDArray[np.float16]
+
+
+class Device(Backend, Protocol):
+    """A back end that can share a model's passes with another, by exchanging f16 KV."""
+
+    row_buckets: tuple[int, ...]
+    """A pass is padded to the next of these. Empty where any number of rows will do."""
+
+    def read_slots(self, slots: Sequence[int]) -> Halves:
+        """[slot, layer, keys or values, head, dim], with the keys rotated."""
+
+    def write_slots(self, slots: Sequence[int], entries: Halves) -> None: ...
+
+
+@dataclass(frozen=True)
+class Accelerator:
+    device: str
+    """As the option names it."""
+    name: str
+    driver: str
+    """Its version, which verdicts and cost tables are kept by."""
+    kind: Literal["gpu", "npu", "cpu", "emulator"]
+    start: Callable[[Packed, int, int, int], Device]
+    """Given the weights, the context, a ceiling on KV pages, and the CPU's threads. It may take fewer pages."""

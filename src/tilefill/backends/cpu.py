@@ -9,7 +9,7 @@ import numpy as np
 
 from tilefill import _native
 from tilefill.backends.base import Batch
-from tilefill.backends.readout import answer_from_logits, choose_among, filters_matter
+from tilefill.backends.readout import finish, needs_logits, ranked_count
 from tilefill.backends.staging import StagedWeights
 from tilefill.errors import DeviceUnavailable, OutOfMemory
 from tilefill.graph.arena import activation_arena
@@ -116,7 +116,7 @@ class CpuBackend:
         """The pass runs once for each group, if all the queries' scratch rows would not fit together."""
         vocab, groups, held = self.graph.spec.vocab, [list[Query]()], 0
         for query in queries:
-            size = 4 * vocab * _needs_logits(query) + _RANKED_BYTES * min(query.sampling.top_k, vocab)
+            size = 4 * vocab * needs_logits(query) + _RANKED_BYTES * min(query.sampling.top_k, vocab)
             if groups[-1] and held + size > _scratch_bytes(vocab):
                 groups.append([])
                 held = 0
@@ -131,13 +131,13 @@ class CpuBackend:
         except _native.ReadError as error:
             assert self._staged
             raise self._staged.refusal(error) from None
-        return [_finish(Answer(*fields), query) for fields, query in zip(results, queries, strict=True)]
+        return [finish(Answer(*fields), query) for fields, query in zip(results, queries, strict=True)]
 
     def _native_query(self, query: Query) -> tuple[int, float, int, bool, Sequence[int], int, int, bool, bool]:
         sampling = query.sampling
-        top = min(max(query.top, sampling.top_k if filters_matter(sampling) else 0), self.graph.spec.vocab)
+        top = ranked_count(query, self.graph.spec.vocab)
         target = -1 if query.target is None else query.target
-        logits = query.logits or _needs_logits(query)
+        logits = query.logits or needs_logits(query)
         choice = sampling.temperature, query.noise_key, sampling.tempered, sampling.banned
         return query.row, *choice, top, target, logits, query.hidden
 
@@ -187,20 +187,3 @@ class CpuBackend:
 
     def _norm(self, name: str) -> tuple[Floats, float]:
         return unpack(self._tensors[name]), self.graph.spec.norm_eps
-
-
-def _needs_logits(query: Query) -> bool:
-    """A penalty, or a nucleus with no top-k to bound it, takes a scratch row. The native sweep does all the rest."""
-    sampling = query.sampling
-    return sampling.repetition_penalty != 1 or (sampling.top_k == 0 and filters_matter(sampling))
-
-
-def _finish(answer: Answer, query: Query) -> Answer:
-    if answer.logits is not None and _needs_logits(query):
-        return answer_from_logits(answer.logits, query)._replace(hidden=answer.hidden)
-    if not filters_matter(query.sampling) or np.isnan(answer.entropy):
-        return answer
-    top_k = query.sampling.top_k
-    tokens, logprobs = np.array(answer.top_tokens[:top_k]), np.array(answer.top_logprobs[:top_k])
-    listed = answer._replace(top_tokens=answer.top_tokens[: query.top], top_logprobs=answer.top_logprobs[: query.top])
-    return choose_among(tokens, logprobs, query, listed)

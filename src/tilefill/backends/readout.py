@@ -1,4 +1,4 @@
-"""From a row of logits to an Answer: the definition that the native head follows, and the filters that it lacks."""
+"""From a row of logits to an Answer: the definition that devices' heads follow, and the filters that they lack."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,6 +25,29 @@ def filters_matter(sampling: Sampling) -> bool:
     """No filter removes the best token, so a greedy row notices them only in tempered probabilities."""
     filtered = sampling.top_k > 0 or sampling.top_p < 1 or sampling.min_p > 0
     return filtered and (sampling.temperature > 0 or sampling.tempered)
+
+
+def needs_logits(query: Query) -> bool:
+    """A penalty, or a nucleus with no top-k to bound it, takes a scratch row. A device's sweep does all the rest."""
+    sampling = query.sampling
+    return sampling.repetition_penalty != 1 or (sampling.top_k == 0 and filters_matter(sampling))
+
+
+def ranked_count(query: Query, outputs: int) -> int:
+    """How many of the best tokens a sweep must list for `finish`."""
+    return min(max(query.top, query.sampling.top_k if filters_matter(query.sampling) else 0), outputs)
+
+
+def finish(answer: Answer, query: Query) -> Answer:
+    """Apply the penalty and the filters, which a device's sweep ignores."""
+    if answer.logits is not None and needs_logits(query):
+        return answer_from_logits(answer.logits, query)._replace(hidden=answer.hidden)
+    if not filters_matter(query.sampling) or np.isnan(answer.entropy):
+        return answer
+    top_k = query.sampling.top_k
+    tokens, logprobs = np.array(answer.top_tokens[:top_k]), np.array(answer.top_logprobs[:top_k])
+    listed = answer._replace(top_tokens=answer.top_tokens[: query.top], top_logprobs=answer.top_logprobs[: query.top])
+    return choose_among(tokens, logprobs, query, listed)
 
 
 def answer_from_logits(logits: NDArray[np.float32], query: Query) -> Answer:

@@ -38,6 +38,7 @@ struct Batch {
   // (row, slot, stand-in), in row order: this row reads the stand-in slot where others read the slot.
   std::vector<std::tuple<int, int, int>> substitutes;
   std::vector<Query> queries;  // in row order, one a row at most
+  std::vector<float> inputs;   // if any, what the first buffer starts with: rows that another device computed
 };
 
 }  // namespace tilefill

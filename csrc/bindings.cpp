@@ -28,8 +28,9 @@ using RopeArgument = Fields<List<float>, float, float, int>;
 using RoutingArgument = Fields<int, int, int, bool, bool, float, Vector>;
 using QueryArgument = Fields<int, float, uint64_t, bool, Ints, int, int, bool, bool>;
 
-std::vector<float> copy_of(const Vector& vector) {
-  std::vector<float> copy(vector.size());
+template <class T>
+std::vector<T> copy_of(const Array<const T, 1>& vector) {
+  std::vector<T> copy(vector.size());
   if (!copy.empty()) std::memcpy(copy.data(), vector.data(), vector.nbytes());
   return copy;
 }
@@ -51,9 +52,17 @@ nb::object if_any(std::vector<float>& values) { return values.empty() ? nb::none
 
 nb::list run(Executor& executor, Ints tokens, Ints positions, Ints slots, Ints visible, Ints sequences,
              const List<Ints>& tables, const List<Fields<int, int, int>>& substitutes,
-             const List<QueryArgument>& queries) {
-  Batch batch{
-      std::move(tokens), std::move(positions), std::move(slots), std::move(visible), std::move(sequences), {}, {}, {}};
+             const List<QueryArgument>& queries, const std::optional<Vector>& inputs) {
+  Batch batch{std::move(tokens),
+              std::move(positions),
+              std::move(slots),
+              std::move(visible),
+              std::move(sequences),
+              {},
+              {},
+              {},
+              {}};
+  if (inputs) batch.inputs = copy_of(*inputs);
   for (const Ints& table : tables) batch.tables.push_back(table);
   for (const auto& substitute : substitutes) batch.substitutes.push_back(substitute.plain());
   for (const QueryArgument& query : queries) {
@@ -132,15 +141,14 @@ void bind_executor(nb::module_& module) {
       .def(
           "__init__",
           [](Executor* self, const std::string& kernels, int threads, const List<Fields<int, int>>& places,
-             const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv,
+             const std::string& kv_type, int pages, int layers, int kv_heads, int head_dim,
              const Executor* share_threads) {
             std::vector<Buffer> buffers;
             for (const auto& place : places) buffers.push_back({std::get<0>(place), std::get<1>(place)});
-            new (self) Executor(kernels, threads, buffers, kv_type, pages, layers, kv_heads, head_dim, share_kv,
-                                share_threads);
+            new (self) Executor(kernels, threads, buffers, kv_type, pages, layers, kv_heads, head_dim, share_threads);
           },
           "kernels"_a, "threads"_a, "buffers"_a, "kv_type"_a, "pages"_a, "layers"_a, "kv_heads"_a, "head_dim"_a,
-          "share_kv"_a.none() = nb::none(), "share_threads"_a.none() = nb::none())
+          "share_threads"_a.none() = nb::none())
       .def("add_embed",
            [](Executor& self, const Matrix& table, int output) {
              self.append([&](Workspace& space) { return make_embed(space, table, output); });
@@ -196,7 +204,11 @@ void bind_executor(nb::module_& module) {
              });
            })
       .def("stage", stage, "file"_a, "memory"_a.noconvert(), "transfers"_a, "overlap"_a)
-      .def("run", run)
+      .def("run", run, "tokens"_a, "positions"_a, "slots"_a, "visible"_a, "sequences"_a, "tables"_a, "substitutes"_a,
+           "queries"_a, "inputs"_a.none() = nb::none())
+      .def("read_slots", [](Executor& self, const Ints& slots) { return to_numpy(self.read_slots(slots)); })
+      .def("write_slots", [](Executor& self, const Ints& slots,
+                             const Array<const uint16_t, 1>& entries) { self.write_slots(slots, copy_of(entries)); })
       .def("multiply",
            [](Executor& self, const Matrix& matrix, const Vector& row) {
              std::vector<float> values = copy_of(row);
@@ -224,7 +236,13 @@ NB_MODULE(_native, module) {
             new (self) Matrix(data.data(), data.size(), format_named(format), outputs, inputs,
                               std::make_shared<Array<const uint8_t, 1>>(data));
           },
-          "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a);
+          "data"_a.noconvert(), "format"_a, "outputs"_a, "inputs"_a)
+      .def("read_outputs", [](const Matrix& self, const Ints& outputs) {
+        for (int output : outputs) require(output >= 0 && output < self.outputs(), "an output is out of range");
+        std::vector<float> rows(outputs.size() * self.inputs());
+        for (size_t row = 0; row < outputs.size(); ++row) self.read_output(outputs[row], &rows[row * self.inputs()]);
+        return to_numpy(std::move(rows));
+      });
   bind_file(module);
   bind_executor(module);
 

@@ -43,14 +43,12 @@ size_t Workspace::reserve_thread_memory(size_t bytes) {
 }
 
 Executor::Executor(const std::string& kernels, int threads, std::vector<Buffer> buffers, const std::string& kv_type,
-                   int pages, int layers, int kv_heads, int head_dim, const Executor* share_kv,
-                   const Executor* share_threads)
+                   int pages, int layers, int kv_heads, int head_dim, const Executor* share_threads)
     : threads_(share_threads ? share_threads->threads_ : std::make_shared<Threads>(threads)),
-      space_{
-          .kernels = find_kernels(kernels),
-          .pool = threads_->pool,
-          .kv = share_kv ? share_kv->space_.kv : std::make_shared<KvStore>(kv_type, pages, layers, kv_heads, head_dim),
-          .buffers = checked(std::move(buffers))} {}
+      space_{.kernels = find_kernels(kernels),
+             .pool = threads_->pool,
+             .kv = std::make_unique<KvStore>(kv_type, pages, layers, kv_heads, head_dim),
+             .buffers = checked(std::move(buffers))} {}
 
 void Executor::append(const std::function<std::unique_ptr<Op>(Workspace&)>& make_op) {
   std::lock_guard lock(threads_->turn);
@@ -83,6 +81,18 @@ void Executor::copy_slot(int from, int to) {
   space_.kv->copy_slot(from, to);
 }
 
+std::vector<uint16_t> Executor::read_slots(const std::vector<int>& slots) {
+  std::lock_guard lock(threads_->turn);
+  std::vector<uint16_t> entries(slots.size() * space_.kv->slot_elements());
+  space_.kv->exchange(slots, entries, KvStore::kRead);
+  return entries;
+}
+
+void Executor::write_slots(const std::vector<int>& slots, std::vector<uint16_t> entries) {
+  std::lock_guard lock(threads_->turn);
+  space_.kv->exchange(slots, entries, KvStore::kWrite);
+}
+
 std::vector<double> Executor::op_seconds() {
   std::lock_guard lock(threads_->turn);
   return op_seconds_;
@@ -94,6 +104,8 @@ void Executor::check(const Batch& batch) const {
   for (const auto* column : {&batch.positions, &batch.slots, &batch.visible, &batch.sequences}) {
     require(column->size() == rows, "the batch's lists differ in length");
   }
+  require(batch.inputs.empty() || (!space_.buffers.empty() && batch.inputs.size() == rows * space_.buffers[0].width),
+          "the inputs do not match the first buffer");
   for (const std::vector<int>& table : batch.tables) {
     require(table.size() <= 1 << 20, "a page table is too long");
     for (int page : table) require(page >= 0 && page < space_.kv->pages, "a KV page is out of range");
@@ -127,6 +139,7 @@ std::vector<Answer> Executor::run(const Batch& batch) {
   Pass pass{.batch = batch, .rows = std::vector<int>(batch.tokens.size())};
   std::iota(pass.rows.begin(), pass.rows.end(), 0);
   lay_out(space_, pass.count());
+  if (!batch.inputs.empty()) std::ranges::copy(batch.inputs, space_.buffers[0].data);
   if (stager_) stager_->begin_pass();
 
   op_seconds_.assign(ops_.size(), 0.0);

@@ -64,6 +64,29 @@ void KvStore::copy_slot(int from, int to) {
   }
 }
 
+void KvStore::exchange(const std::vector<int>& slots, std::vector<uint16_t>& entries, Direction direction) {
+  require(type == KvType::kF16, "only f16 KV can be exchanged");
+  require(entries.size() == slots.size() * slot_elements(), "the entries do not match the slots");
+  for (int slot : slots) require(slot >= 0 && slot / kPagePositions < pages, "a slot is out of range");
+  const auto move = [&](uint16_t& stored, uint16_t& entry) { direction == kRead ? entry = stored : stored = entry; };
+  // The slot is the inner loop because a block's keys are transposed: neighbouring slots share its cache lines.
+  for (int layer = 0; layer < layers; ++layer) {
+    for (int head = 0; head < heads; ++head) {
+      for (size_t index = 0; index < slots.size(); ++index) {
+        uint8_t* stored = block(slots[index] / kPagePositions, layer, head);
+        auto* keys = reinterpret_cast<uint16_t*>(stored);
+        auto* values = reinterpret_cast<uint16_t*>(stored + kv_block_layout(type, head_dim).values);
+        uint16_t* key = &entries[index * slot_elements() + (size_t(layer) * 2 * heads + head) * head_dim];
+        const int offset = slots[index] % kPagePositions;
+        for (int d = 0; d < head_dim; ++d) {
+          move(keys[d * kTile + offset], key[d]);
+          move(values[(d / kTile * kTile + offset) * kTile + d % kTile], key[heads * head_dim + d]);
+        }
+      }
+    }
+  }
+}
+
 void KvStore::copy_position(const uint8_t* from, int from_offset, uint8_t* to, int to_offset) const {
   using enum KvType;
   constexpr decltype(&copy_position_as<kF32>) by_type[kKvTypes] = {copy_position_as<kF32>, copy_position_as<kF16>,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "kernels/kernels.h"
 #include "platform.h"
@@ -24,6 +25,10 @@ class KvStore {
   void copy_page(int from, int to);
   // Slots are numbered across the store: page * 32 + offset.
   void copy_slot(int from, int to);
+  enum Direction { kRead, kWrite };
+  size_t slot_elements() const { return size_t(layers) * 2 * heads * head_dim; }
+  // Moves f16 KV out of or into `entries`, which is [slot][layer][keys or values][head][dimension].
+  void exchange(const std::vector<int>& slots, std::vector<uint16_t>& entries, Direction direction);
   // Copies one position between blocks, bit for bit.
   void copy_position(const uint8_t* from, int from_offset, uint8_t* to, int to_offset) const;
 

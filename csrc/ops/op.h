@@ -46,7 +46,7 @@ struct Routing {
 struct Workspace {
   const Kernels& kernels;
   ThreadPool& pool;
-  std::shared_ptr<KvStore> kv;
+  std::unique_ptr<KvStore> kv;
   std::vector<Buffer> buffers;
   // Grown on demand, and shared because ops run one at a time.
   Pages arena, quantized_inputs, float_inputs, thread_memory, expert_hidden;

@@ -31,7 +31,7 @@ std::vector<Answer> answers(const char* kernels, int threads, int seed) {
   const auto matrix = [&](int outputs, int inputs = kWidth) { return random_matrix(bits, outputs, inputs); };
   const char* kv_types[] = {"f32", "f16", "q8", "q4"};
   Executor executor(kernels, threads, {{kWidth, 0}, {128, kWidth}, {kWidth, kWidth + 128}}, kv_types[seed % 4], 3, 1, 1,
-                    32, nullptr);
+                    32);
   const Norm norm{std::vector<float>(kWidth, 1.0f), 1e-5f};
   const Routing routing{2, 3, 2, seed % 2 == 0, true, 2.5f, std::vector<float>(kExperts)};
   const Matrix embed = matrix(kVocab), qkv = matrix(128), gate = matrix(kWidth), up = matrix(kWidth);

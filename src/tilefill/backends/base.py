@@ -33,6 +33,8 @@ class Batch:
     """Slot s of a sequence lies in page table[s // 32]."""
     substitutes: list[tuple[int, int, int]] = field(default_factory=list)
     queries: list[Query] = field(default_factory=list)
+    sparse: set[int] = field(default_factory=set)
+    """The sequences whose steps are marked so."""
 
 
 class Backend(Protocol):

@@ -8,6 +8,7 @@ from typing import assert_never
 import numpy as np
 
 from tilefill import _native
+from tilefill.backends.accelerator import Halves
 from tilefill.backends.base import Batch
 from tilefill.backends.readout import finish, needs_logits, ranked_count
 from tilefill.backends.staging import StagedWeights
@@ -54,8 +55,13 @@ def _scratch_bytes(vocab: int) -> int:
     return 4 * vocab * 32
 
 
+def native_matrix(matrix: Tensor) -> _native.Matrix:
+    return _native.Matrix(matrix.data, matrix.format.name, *matrix.shape)
+
+
 class CpuBackend:
     device = "cpu"
+    row_buckets: tuple[int, ...] = ()
 
     def __init__(
         self,
@@ -64,7 +70,6 @@ class CpuBackend:
         kv: str,
         pages: int,
         threads: int,
-        share_kv: "CpuBackend | None" = None,
         staged: StagedWeights | None = None,
         max_rows: int | None = None,
         share_threads: "CpuBackend | None" = None,
@@ -83,7 +88,6 @@ class CpuBackend:
             spec.layers,
             spec.kv_heads,
             spec.head_dim,
-            share_kv._executor if share_kv else None,
             share_threads._executor if share_threads else None,
         )
         for op in graph.ops:
@@ -97,20 +101,29 @@ class CpuBackend:
     def copy_slot(self, source: int, target: int) -> None:
         self._executor.copy_slot(source, target)
 
+    def read_slots(self, slots: Sequence[int]) -> Halves:
+        spec = self.graph.spec
+        return (
+            self._executor.read_slots(slots).view(np.float16).reshape(-1, spec.layers, 2, spec.kv_heads, spec.head_dim)
+        )
+
+    def write_slots(self, slots: Sequence[int], entries: Halves) -> None:
+        self._executor.write_slots(slots, entries.ravel().view(np.uint16))
+
     def multiplier(self, matrix: Tensor) -> Callable[[Floats], Floats]:
-        return partial(self._executor.multiply, _native.Matrix(matrix.data, matrix.format.name, *matrix.shape))
+        return partial(self._executor.multiply, native_matrix(matrix))
 
     def op_seconds(self) -> list[float]:
         return self._executor.op_seconds()
 
     def run(self, batch: Batch) -> list[Answer]:
         if self._max_rows is None:
-            return self._run(batch, batch.queries)
+            return self.answer(batch, batch.queries)
         if len(batch.tokens) > self._max_rows:
             raise OutOfMemory(
                 f"the memory budget allows {self._max_rows} rows a pass; make the decoder's steps smaller"
             )
-        return [answer for queries in self._affordable(batch.queries) for answer in self._run(batch, queries)]
+        return [answer for queries in self._affordable(batch.queries) for answer in self.answer(batch, queries)]
 
     def _affordable(self, queries: Sequence[Query]) -> list[list[Query]]:
         """The pass runs once for each group, if all the queries' scratch rows would not fit together."""
@@ -124,10 +137,13 @@ class CpuBackend:
             held += size
         return groups
 
-    def _run(self, batch: Batch, queries: Sequence[Query]) -> list[Answer]:
+    def answer(self, batch: Batch, queries: Sequence[Query], inputs: Floats | None = None) -> list[Answer]:
+        """`inputs` are the first buffer's rows, for a graph that does not start with an embedding."""
         rows = batch.tokens, batch.positions, batch.slots, batch.visible, batch.sequences
         try:
-            results = self._executor.run(*rows, batch.tables, batch.substitutes, list(map(self._native_query, queries)))
+            results = self._executor.run(
+                *rows, batch.tables, batch.substitutes, list(map(self._native_query, queries)), inputs
+            )
         except _native.ReadError as error:
             assert self._staged
             raise self._staged.refusal(error) from None
@@ -182,8 +198,7 @@ class CpuBackend:
         self._executor.add_mixture(buffer, self._norm(op.norm), router, routing, gate, up, down)
 
     def _matrix(self, name: str) -> _native.Matrix:
-        data, format, (outputs, inputs) = self._tensors[name]
-        return _native.Matrix(data, format.name, outputs, inputs)
+        return native_matrix(self._tensors[name])
 
     def _norm(self, name: str) -> tuple[Floats, float]:
         return unpack(self._tensors[name]), self.graph.spec.norm_eps

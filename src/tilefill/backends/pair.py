@@ -1,0 +1,93 @@
+"""An accelerator and the CPU as one back end. Each has its own KV, and fetches from the other only what it lacks."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.backends.accelerator import Device
+from tilefill.backends.base import Batch
+from tilefill.step import PAGE_SLOTS, Answer
+
+_ACCELERATOR, _CPU = range(2)
+_MOVED_SLOTS = 256
+"""At a time, which bounds the memory that a long prompt's hand-over takes."""
+
+
+class Pair:
+    """Sparse steps run on the CPU while the accelerator runs the rest, unless the CPU is the quicker for that too."""
+
+    def __init__(self, accelerator: Device, cpu: Device, suits_cpu: Callable[[int], bool]) -> None:
+        """`suits_cpu` is asked about the number of rows in a pass that are not sparse."""
+        self.graph, self.device, self.multiplier = accelerator.graph, accelerator.device, cpu.multiplier
+        self.kernel, self.pages = f"{accelerator.kernel} + {cpu.kernel}", min(accelerator.pages, cpu.pages)
+        self._devices, self._suits_cpu, self._latest = (accelerator, cpu), suits_cpu, accelerator
+        self._holds = np.zeros((2, self.pages, PAGE_SLOTS), bool)
+        """Whether each device has each slot's latest value."""
+
+    def copy_page(self, source: int, target: int) -> None:
+        for device, holds in zip(self._devices, self._holds, strict=True):
+            if holds[source].any():
+                device.copy_page(source, target)
+            holds[target] = holds[source]
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for device, holds in zip(self._devices, self._holds.reshape(2, -1), strict=True):
+            if holds[source]:
+                device.copy_slot(source, target)
+            holds[target] = holds[source]
+
+    def op_seconds(self) -> list[float]:
+        return self._latest.op_seconds()
+
+    def run(self, batch: Batch) -> list[Answer]:
+        sides = [_CPU if sequence in batch.sparse else _ACCELERATOR for sequence in batch.sequences]
+        if self._suits_cpu(sides.count(_ACCELERATOR)):
+            sides = [_CPU] * len(sides)
+        parts = {side: _rows_of(batch, [row for row, at in enumerate(sides) if at == side]) for side in set(sides)}
+        for side, part in parts.items():
+            self._prepare(side, part)
+        self._latest = self._devices[min(parts)]
+        if len(parts) == 1:
+            return self._latest.run(batch)
+        with ThreadPoolExecutor(1) as beside:
+            checks = beside.submit(self._devices[_CPU].run, parts[_CPU])
+            answers = iter(self._latest.run(parts[_ACCELERATOR])), iter(checks.result())
+        return [next(answers[sides[query.row]]) for query in batch.queries]
+
+    def _prepare(self, side: int, batch: Batch) -> None:
+        own, other = self._holds[side].reshape(-1), self._holds[1 - side].reshape(-1)
+        written, read = _slots_used(batch)
+        own[written], other[written] = True, False
+        missing = read[other[read] & ~own[read]]
+        for start in range(0, len(missing), _MOVED_SLOTS):
+            slots = missing[start : start + _MOVED_SLOTS].tolist()
+            self._devices[side].write_slots(slots, self._devices[1 - side].read_slots(slots))
+            own[slots] = True
+
+
+def _slots_used(batch: Batch) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Those that a pass writes and those that it may read, numbered across the store."""
+    stores = [np.add.outer(np.array(table) * PAGE_SLOTS, range(PAGE_SLOTS)).ravel() for table in batch.tables]
+    reach: dict[int, int] = {}
+    for sequence, visible in zip(batch.sequences, batch.visible, strict=True):
+        reach[sequence] = max(reach.get(sequence, 0), visible)
+    stand_ins = np.array([stores[batch.sequences[row]][slot] for row, _, slot in batch.substitutes], np.intp)
+    read = np.unique(np.concatenate([stand_ins, *(stores[sequence][:end] for sequence, end in reach.items())]))
+    return np.array([stores[sequence][slot] for sequence, slot in zip(batch.sequences, batch.slots, strict=True)]), read
+
+
+def _rows_of(batch: Batch, rows: Sequence[int]) -> Batch:
+    if len(rows) == len(batch.tokens):
+        return batch
+    numbers = {row: number for number, row in enumerate(rows)}
+    tables = {old: new for new, old in enumerate(dict.fromkeys(batch.sequences[row] for row in rows))}
+    return replace(
+        Batch(*([each[row] for row in rows] for each in (batch.tokens, batch.positions, batch.slots, batch.visible))),
+        sequences=[tables[batch.sequences[row]] for row in rows],
+        tables=[batch.tables[sequence] for sequence in tables],
+        substitutes=[(numbers[row], slot, stand_in) for row, slot, stand_in in batch.substitutes if row in numbers],
+        queries=[query._replace(row=numbers[query.row]) for query in batch.queries if query.row in numbers],
+    )

@@ -37,17 +37,20 @@ def rate(tokens=48):
     )
 
 
-def steps(problems, results, count=50):
+def steps(problems, results, count=50, together=7):
     done = [json.loads(line) for line in Path(results).read_text().splitlines()] if Path(results).exists() else []
     scorers = {"self": "self", "random": lambda prompt, text: random.Random(prompt + text).random()}
-    for line in Path(problems).read_text().splitlines()[len(done) : int(count)]:
-        problem, record = json.loads(line), {}
+    waiting = list(map(json.loads, Path(problems).read_text().splitlines()[len(done) : int(count)]))
+    for first in range(0, len(waiting), together):
+        batch = waiting[first : first + together]
+        questions, records = [problem["question"] for problem in batch], [{} for _ in batch]
         for name, scorer in scorers.items():
-            result = model.generate(problem["question"], max_tokens=320, seed=0, decoder=Beam(2, scorer=scorer))
-            record[name] = {"right": is_correct(result.text, problem["answer"]), "rows": result.stats.rows}
-        done.append(record)
+            answers = model.generate_many(questions, max_tokens=320, seed=0, decoder=Beam(2, scorer=scorer))
+            for record, problem, result in zip(records, batch, answers, strict=True):
+                record[name] = {"right": is_correct(result.text, problem["answer"]), "rows": result.stats.rows}
+        done += records
         with Path(results).open("a") as file:
-            print(json.dumps(record), file=file)
+            file.writelines(json.dumps(record) + "\n" for record in records)
     for name in scorers:
         right, rows = (sum(record[name][field] for record in done) for field in ("right", "rows"))
         print(f"{name}: {right} of {len(done)}, 95% interval {wilson_interval(right, len(done))}, {rows} rows")

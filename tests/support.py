@@ -7,6 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from tilefill.errors import DeviceUnavailable
+from tilefill.loading.devices import find
+
 ROOT = Path(__file__).parent.parent
 FIXTURES = ROOT / "tests" / "fixtures"
 DATA = ROOT.parent / "shared" / "data"
@@ -18,7 +21,18 @@ def relative_error(actual, expected):
     return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
-def require_tools(*programs):
+def _absent(reason):
     """CI installs every tool, so there a missing one is a failure."""
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+def require_tools(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {', '.join(missing)} on the PATH")
+        _absent(f"needs {', '.join(missing)} on the PATH")
+
+
+def require_accelerator(device):
+    try:
+        return find(device)[0]
+    except DeviceUnavailable as error:
+        return _absent(str(error))

@@ -1,19 +1,24 @@
 """Small models with random weights, and back ends and engines that run them."""
 
 import os
+import zlib
 from dataclasses import replace
 from functools import cache
 from unittest import mock
 
 import numpy as np
+from support import require_accelerator
 
 from tilefill import _native
 from tilefill.backends.cpu import CpuBackend
 from tilefill.backends.reference import ReferenceBackend
+from tilefill.checkpoint.packed import open_packed, write_packed
 from tilefill.engine.engine import Engine
 from tilefill.engine.job import Job
+from tilefill.files import cache_root
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import Experts, ModelSpec
+from tilefill.loading.devices import ACCELERATORS
 from tilefill.step import Query, Step
 from tilefill.tiles.formats import CODE_TABLE, FORMATS
 from tilefill.tiles.layout import Tensor, pack, pack_quantized
@@ -79,9 +84,22 @@ def _tensors(spec, quant):
     return packed(random_weights(spec), quant)
 
 
+def start_accelerator(device, spec, tensors, pages):
+    accelerator = require_accelerator(device)
+    origin = f"synthetic {zlib.crc32(repr(spec).encode() + b''.join(each.data.tobytes() for each in tensors.values()))}"
+    folder = cache_root() / origin
+    if not folder.exists():
+        folder.mkdir()
+        formats = {name: tensor.format for name, tensor in tensors.items()}
+        write_packed(folder, spec, "f16", origin, formats, [(name, each.data) for name, each in tensors.items()])
+    return accelerator.start(open_packed(folder), 256, pages, 1)
+
+
 def make_backend(device=KERNELS[0], *, spec=SPEC, quant="f32", kv="f32", pages=64, threads=1, tensors=None):
-    """`device` is "reference" or the name of a CPU kernel."""
+    """`device` is "reference", an accelerator or the name of a CPU kernel."""
     tensors = tensors or _tensors(spec, quant)
+    if device in ACCELERATORS:
+        return start_accelerator(device, spec, tensors, pages)
     if device == "reference":
         return ReferenceBackend(lower(spec), tensors, kv, pages)
     with mock.patch.dict(os.environ, TILEFILL_KERNEL=device):

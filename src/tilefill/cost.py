@@ -3,6 +3,7 @@
 import json
 import sys
 from bisect import bisect_left
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -40,6 +41,16 @@ class CostTable:
 
     def joules(self, rows: int) -> float:
         return self._at(self.pass_joules, rows)
+
+    def except_where(self, uses_other: Callable[[int], bool], other: "CostTable") -> "CostTable":
+        """The cost of two devices, of which one runs each pass."""
+        rows = tuple(range(1, max(self.rows[-1], other.rows[-1]) + 1))
+        tables = [other if uses_other(count) else self for count in rows]
+        body, head, context = (
+            tuple(table._at(getattr(table, name), count) for table, count in zip(tables, rows, strict=True))
+            for name in _COLUMNS
+        )
+        return CostTable(f"{self.device} + {other.device}", self.source, rows, body, head, context, self.stepped)
 
     def _at(self, column: tuple[float, ...], rows: int) -> float:
         if rows == 0:

@@ -11,6 +11,7 @@ from support import FIXTURES, ROOT
 import tilefill
 from tilefill import Diffusion
 from tilefill.backends.cpu import CpuBackend
+from tilefill.backends.pair import Pair
 from tilefill.cli.app import execute
 from tilefill.engine.engine import Engine
 from tilefill.model.model import Model
@@ -51,13 +52,17 @@ def test_one_position_a_pass_without_a_cache_is_plain_left_to_right_unmasking(mo
 @pytest.mark.parametrize("temperature", [0, 0.8])
 def test_two_back_ends_at_once_give_the_text_of_one(model, temperature):
     runtime = model._runtime
-    dense = CpuBackend(runtime.engine.backend.graph, runtime.packed.tensors, "f32", 64, 1)
-    sparse = CpuBackend(dense.graph, runtime.packed.tensors, "f32", 64, 1, share_kv=dense)
+    dense, sparse, alone = (
+        CpuBackend(runtime.engine.backend.graph, runtime.packed.tensors, "f16", 64, 1) for _ in range(3)
+    )
     run_sparse, threads = sparse.run, set()
     sparse.run = lambda batch: threads.add(threading.get_ident()) or run_sparse(batch)
-    engine = Engine(dense, 128, 0, side=sparse)
+    engines = (
+        (engine := Engine(Pair(dense, sparse, lambda _rows: False), 128, 0, two_paths=True)),
+        Engine(alone, 128, 0),
+    )
     options = {"max_tokens": 45, "decoder": EAGER, "seed": 1, "temperature": temperature}
-    split, shared = (each.generate_many(PROMPTS, **options) for each in (Model(replace(runtime, engine=engine)), model))
+    split, shared = (Model(replace(runtime, engine=each)).generate_many(PROMPTS, **options) for each in engines)
     assert [result.tokens for result in split] == [result.tokens for result in shared]
     assert threads
     assert threading.get_ident() not in threads

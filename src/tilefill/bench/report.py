@@ -13,8 +13,8 @@ _TEST_COLUMNS: Columns = {
     "tokens/s": lambda row: f"{row['tokens_per_s']:.1f}",
     "peer": lambda row: f"{row['peer']['tokens_per_s']:.1f}" if "peer" in row else "",
     "ratio": lambda row: f"{row['ratio']:.2f}x" if "ratio" in row else "",
-    "of bandwidth": lambda row: f"{row['bandwidth_share']:.0%}" if "ops" in row else "",
-    "of int8 peak": lambda row: f"{row['compute_share']:.0%}" if "ops" in row else "",
+    "of bandwidth": lambda row: f"{row['bandwidth_share']:.0%}" if "bandwidth_share" in row else "",
+    "of int8 peak": lambda row: f"{row['compute_share']:.0%}" if "compute_share" in row else "",
     "J/token": lambda row: f"{row['joules_per_token']:.3g}" if "joules_per_token" in row else "",
 }
 _OP_COLUMNS: Columns = {
@@ -25,7 +25,7 @@ _OP_COLUMNS: Columns = {
     "ms": lambda op: f"{1000 * op['seconds']:.2f}",
     "GB/s": lambda op: f"{op['bytes'] / op['seconds'] / 1e9:.1f}",
     "GOP/s": lambda op: f"{op['operations'] / op['seconds'] / 1e9:.0f}",
-    "bound by": lambda op: op["bound"],
+    "bound by": lambda op: op.get("bound", ""),
 }
 
 
@@ -46,10 +46,15 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
         f"{model['name']}: {model['quant']}, {size_text(model['weight_bytes'])} of {results[0]['weights']} weights, "
         f"{model['kv']} KV, peak memory {size_text(model['peak_memory_bytes'])}"
     )
-    yield (
-        f"Measured on {machine['cpu']}, {machine['kernel']}, {machine['threads']} threads: "
-        f"{machine['bytes_per_s'] / 1e9:.1f} GB/s, {machine['int8_ops_per_s'] / 1e9:.0f} int8 GOP/s"
-    )
+    if results[0]["source"] == "emulated":
+        yield f"Emulated on {machine['cpu']}, {machine['kernel']}: these times say nothing of a device's speed"
+    elif accelerator := report["accelerator"]:
+        yield f"Measured on {accelerator['name']}, driver {accelerator['driver']}, {machine['kernel']}"
+    else:
+        yield (
+            f"Measured on {machine['cpu']}, {machine['kernel']}, {machine['threads']} threads: "
+            f"{machine['bytes_per_s'] / 1e9:.1f} GB/s, {machine['int8_ops_per_s'] / 1e9:.0f} int8 GOP/s"
+        )
     if peer := results[0].get("peer"):
         yield f"Peer: llama.cpp {peer['build']}, {size_text(peer['weight_bytes'])} of {peer['weights']} weights"
     yield ""
@@ -61,7 +66,10 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
             f"gaps p50 {_milliseconds(last['gap_p50_s'])}, p99 {_milliseconds(last['gap_p99_s'])}; "
             f"{last['outside_ops_share']:.1%} outside the ops"
         )
-    yield "Pass by rows: " + ", ".join(f"{at['rows']}: {_milliseconds(at['seconds'])}" for at in report["row_costs"])
+    if report["row_costs"]:
+        yield "Pass by rows: " + ", ".join(
+            f"{at['rows']}: {_milliseconds(at['seconds'])}" for at in report["row_costs"]
+        )
     for result in results:
         if "ops" in result:
             yield f"\nOne pass of {result['test']}, all layers"

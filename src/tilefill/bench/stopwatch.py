@@ -64,7 +64,9 @@ class Stopwatch:
     def __init__(self, runtime: Runtime) -> None:
         self._backend = _Metered(runtime.engine.backend)
         # No prefix cache: every repeat must do all its work.
-        self._engine = Engine(self._backend, runtime.engine.pass_rows, 0, runtime.engine.trace)
+        self._engine = Engine(
+            self._backend, runtime.engine.pass_rows, 0, runtime.engine.trace, runtime.engine.two_paths
+        )
         self._runtime = replace(runtime, engine=self._engine)
         self._model = Model(self._runtime)
         self._random = np.random.default_rng(0)

@@ -51,8 +51,8 @@ def run_suite(runtime: Runtime, plan: Plan) -> dict[str, Any]:
     if longest > runtime.context:
         raise ContextOverflow(f"the tests need {longest} positions, past the context of {runtime.context}; raise -c")
 
-    backend = runtime.engine.backend
-    row_costs = measure_costs(backend, runtime.cost.device)
+    backend, accelerator = runtime.engine.backend, runtime.placement.accelerator
+    costs = measure_costs(backend, runtime.cost.device) if runtime.time_source == "measured" else None
     stopwatch, timed = Stopwatch(runtime), []
     with _peer_model(runtime, plan) as peer_model, progress_bar("Timing", len(tests) + 1) as advance:
         for test in tests:
@@ -62,8 +62,12 @@ def run_suite(runtime: Runtime, plan: Plan) -> dict[str, Any]:
     peak_memory = host.peak_memory()  # before the bandwidth sweep adds its buffer
     limits = Limits.measure(runtime.threads)
 
-    rows = [row | _against_limits(runtime, plan, test, sample, limits) for test, row, sample in timed] + end_to_end
-    labels = {"source": "measured", "weights": "random" if runtime.source.random_weights else "real"}
+    # The limits are the CPU's, so an accelerator's passes are not set against them.
+    rows = [
+        row | _against_limits(runtime, plan, test, sample, None if accelerator else limits)
+        for test, row, sample in timed
+    ] + end_to_end
+    labels = {"source": runtime.time_source, "weights": "random" if runtime.source.random_weights else "real"}
     return {
         "results": [row | labels for row in rows],
         "model": {
@@ -74,7 +78,9 @@ def run_suite(runtime: Runtime, plan: Plan) -> dict[str, Any]:
             "peak_memory_bytes": peak_memory,
         },
         "machine": {"cpu": host.cpu_name(), "kernel": backend.kernel, "threads": runtime.threads, **asdict(limits)},
-        "row_costs": [{"rows": rows, "seconds": row_costs.seconds(rows)} for rows in row_costs.rows],
+        "accelerator": accelerator
+        and {name: getattr(accelerator, name) for name in ("device", "name", "driver", "kind")},
+        "row_costs": [{"rows": rows, "seconds": costs.seconds(rows)} for rows in costs.rows] if costs else [],
     }
 
 
@@ -145,8 +151,10 @@ def _outside_ops_share(sample: Sample) -> float:
     return float(1 - rest / (sample.seconds - first))
 
 
-def _against_limits(runtime: Runtime, plan: Plan, test: _Test, sample: Sample, limits: Limits) -> Row:
+def _against_limits(runtime: Runtime, plan: Plan, test: _Test, sample: Sample, limits: Limits | None) -> Row:
     profiles = profile_ops(runtime, sample.op_seconds, test.rows, test.steps, plan.depth)
+    if limits is None:
+        return {"ops": list(map(asdict, profiles))}
     pass_seconds = sample.seconds / len(sample.op_seconds)
     return {
         "bandwidth_share": sum(profile.bytes for profile in profiles) / pass_seconds / limits.bytes_per_s,

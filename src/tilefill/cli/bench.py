@@ -64,6 +64,8 @@ def command(
     program, power = peer and find_program(peer), PowerMeter(power_command) if power_command else None
     runtime = start(model, load)
     with closing(runtime.engine):
+        if picture and runtime.placement.accelerator:
+            raise InvalidOption("--plot draws the CPU's roofline; drop it, or add --device cpu")
         results = run_suite(runtime, Plan(lengths, tokens, depth, repeats, decoder, program, peer_model, power))
     if as_json:
         print_json(results)

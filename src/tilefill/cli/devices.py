@@ -1,40 +1,79 @@
 """`tilefill devices`."""
 
+from contextlib import closing
+from typing import Any
+
 import click
 
 from tilefill import _native, host
 from tilefill.backends.cpu import chosen_kernel
-from tilefill.cli.options import json_option
+from tilefill.cli.options import json_option, load_options
 from tilefill.cli.output import print_facts, print_json
-from tilefill.loading.runtime import DEVICES
+from tilefill.errors import DeviceUnavailable
+from tilefill.loading.devices import ACCELERATORS, NEVER_CHOSEN, find
+from tilefill.loading.runtime import LoadOptions, start
 from tilefill.progress import size_text
 
 
 @click.command("devices")
+@click.argument("name", metavar="[MODEL]", required=False)
 @json_option
-def command(as_json: bool) -> None:
-    """Describe this machine and what can run on it."""
-    cpu, kernels, kernel = host.cpu_name(), _native.supported_kernels(), chosen_kernel()
-    threads, memory = host.default_threads(), host.available_memory()
-    backends = [device for device in DEVICES if device != "auto"]
+@load_options
+def command(name: str | None, as_json: bool, load: LoadOptions) -> None:
+    """Describe this machine and what can run on it.
+
+    With a MODEL, test and time the accelerators on it, and say which would run it and why.
+    """
+    accelerators = [entry for device in ACCELERATORS for entry in _accelerators(device)]
+    fields = {
+        "cpu": host.cpu_name(),
+        "kernels": _native.supported_kernels(),
+        "kernel": chosen_kernel(),
+        "threads": host.default_threads(),
+        "available_memory_bytes": host.available_memory(),
+        "backends": list(
+            dict.fromkeys(["cpu", "reference", *(each["device"] for each in accelerators if each["name"])])
+        ),
+        "accelerators": accelerators,
+        "choice": None if name is None else _choice(name, load),
+    }
     if as_json:
-        print_json(
-            {
-                "cpu": cpu,
-                "kernels": kernels,
-                "kernel": kernel,
-                "threads": threads,
-                "available_memory_bytes": memory,
-                "backends": backends,
-            }
-        )
+        print_json(fields)
     else:
-        print_facts(
-            {
-                "CPU": cpu,
-                "Kernels": ", ".join(f"{name} (chosen)" if name == kernel else name for name in kernels),
-                "Default threads": threads,
-                "Available memory": size_text(memory),
-                "Back ends": ", ".join(backends),
-            }
-        )
+        print_facts(_in_words(fields))
+
+
+def _accelerators(device: str) -> list[dict[str, Any]]:
+    try:
+        found = [(each.name, each.driver, each.kind, NEVER_CHOSEN.get(each.kind)) for each in find(device)]
+    except DeviceUnavailable as error:
+        return [{"device": device, "name": None, "driver": None, "kind": None, "obstacle": str(error)}]
+    return [
+        {"device": device, **dict(zip(("name", "driver", "kind", "obstacle"), each, strict=True))} for each in found
+    ]
+
+
+def _choice(name: str, load: LoadOptions) -> dict[str, Any]:
+    runtime = start(name, load)
+    with closing(runtime.engine):
+        backend = runtime.engine.backend
+        return {"device": backend.device, "kernel": backend.kernel, "reasons": runtime.placement.reasons}
+
+
+def _in_words(fields: dict[str, Any]) -> dict[str, object]:
+    facts: dict[str, object] = {
+        "CPU": fields["cpu"],
+        "Kernels": ", ".join(name + " (chosen)" * (name == fields["kernel"]) for name in fields["kernels"]),
+        "Default threads": fields["threads"],
+        "Available memory": size_text(fields["available_memory_bytes"]),
+        "Back ends": ", ".join(fields["backends"]),
+    }
+    for number, each in enumerate(fields["accelerators"], 1):
+        use = f"only by name, because {each['obstacle']}" if each["obstacle"] else "auto tests and times it"
+        found = f"{each['name']}, driver {each['driver']}; {use}" if each["name"] else f"none: {each['obstacle']}"
+        facts[f"Accelerator {number}"] = f"{each['device']}: {found}"
+    if choice := fields["choice"]:
+        facts["Runs on"] = "{device} ({kernel})".format_map(choice)
+        reasons = choice["reasons"] or ["no accelerator was a candidate"]
+        facts |= {f"Reason {number}": reason for number, reason in enumerate(reasons, 1)}
+    return facts

@@ -4,7 +4,6 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -39,7 +38,6 @@ class _Share(NamedTuple):
     work: Work
     rows: int
     queries: int
-    path: int
 
 
 class Engine:
@@ -49,10 +47,10 @@ class Engine:
         pass_rows: int,
         cached_pages: int,
         trace: TraceWriter | None = None,
-        side: Backend | None = None,
+        two_paths: bool = False,
     ) -> None:
-        """`side` shares the back end's KV store, and runs the sparse steps of a pass while that runs the others."""
-        self.backend, self.side, self.pass_rows, self.trace = backend, side, pass_rows, trace
+        """With `two_paths`, the back end runs sparse steps beside the others, so they have their own `pass_rows`."""
+        self.backend, self.pass_rows, self.trace, self.two_paths = backend, pass_rows, trace, two_paths
         self.pool = PagePool(backend.pages, backend)
         self.prefix_cache = PrefixCache(self.pool, cached_pages)
         self._waiting: deque[Job] = deque()
@@ -96,9 +94,8 @@ class Engine:
         self._reap()
         self._admit()
         self._resume_jobs()
-        batches = Batch(), Batch()
-        if shares := self._fill(batches):
-            self._run(batches, shares)
+        if shares := self._fill(batch := Batch()):
+            self._run(batch, shares)
             self._resume_jobs()
         self._reap()
 
@@ -129,14 +126,14 @@ class Engine:
                 self._finish(job, TilefillError("the request was interrupted; send it again"))
                 raise
 
-    def _fill(self, batches: tuple[Batch, Batch]) -> list[_Share]:
+    def _fill(self, batch: Batch) -> list[_Share]:
         shares: list[_Share] = []
         pending = [(job, work) for job in self._active for work in job.work if work.remaining]
+        taken = [0, 0]
         for job, work in pending:
-            batch = batches[path := int(bool(self.side and work.step.sparse))]
-            room = self.pass_rows - len(batch.tokens)
-            rows = work.next_chunk(room)
-            if job.finished or (batch.tokens and rows > room):
+            path = bool(self.two_paths and work.step.sparse)
+            rows = work.next_chunk(room := self.pass_rows - taken[path])
+            if job.finished or (taken[path] and rows > room):
                 continue
             try:
                 self.pool.make_writable(work.sequence, work.slots[work.done : work.done + rows])
@@ -144,23 +141,17 @@ class Engine:
                 # The batch may already name pages that this frees, so the next pass starts afresh.
                 self._finish(job, error)
                 return []
-            shares.append(_Share(job, work, rows, work.add_to(batch, rows), path))
+            shares.append(_Share(job, work, rows, work.add_to(batch, rows)))
+            taken[path] += rows
         return shares
 
-    def _answer(self, dense: Batch, sparse: Batch) -> tuple[list[Answer], list[Answer]]:
-        if not (self.side and sparse.tokens):
-            return self.backend.run(dense), []
-        with ThreadPoolExecutor(1) as beside:
-            checks = beside.submit(self.side.run, sparse)
-            return self.backend.run(dense) if dense.tokens else [], checks.result()
-
-    def _run(self, batches: tuple[Batch, Batch], shares: list[_Share]) -> None:
+    def _run(self, batch: Batch, shares: list[_Share]) -> None:
         served = dict.fromkeys(share.job for share in shares)
         try:
             started = time.perf_counter()
-            answers = [iter(part) for part in self._answer(*batches)]
+            answers = iter(self.backend.run(batch))
             seconds = time.perf_counter() - started
-            parts = [[next(answers[share.path]) for _ in range(share.queries)] for share in shares]
+            parts = [[next(answers) for _ in range(share.queries)] for share in shares]
             if self.trace:
                 self.trace.write({"seconds": seconds, "steps": list(map(_step_record, shares, parts))})
         except Exception as error:
@@ -172,7 +163,7 @@ class Engine:
         self._active.sort(key=served.__contains__)
         for job in served:
             job.passes += 1
-        for (job, work, rows, *_), part in zip(shares, parts, strict=True):
+        for (job, work, rows, _), part in zip(shares, parts, strict=True):
             if job.finished:
                 continue
             job.rows += rows

@@ -4,10 +4,12 @@ from itertools import accumulate
 
 import numpy as np
 
+from tilefill.backends.accelerator import Device
 from tilefill.backends.base import Backend, Batch
 from tilefill.cost import CostTable
 from tilefill.graph.ops import Attention, Head
 from tilefill.step import Query, pages_for
+from tilefill.tiles.formats import TILE
 
 _ROWS = (1, 2, 4, 8, 16, 32, 64, 128)
 _CONTEXT = _ROWS[-1]
@@ -15,11 +17,13 @@ MEASURING_PAGES = pages_for(_CONTEXT)
 # Large models get fewer repeats and row counts: a first load should not take minutes.
 _SECONDS_A_COUNT, _LONGEST_PASS, _REPEATS = 0.4, 1.0, 7
 _PROPORTIONAL = 1.5
+_PHONE_BYTES_PER_SECOND = 50e9
 
 
 def measure_costs(backend: Backend, device: str) -> CostTable:
     """Overwrites the first KV pages, so it must run before any request does."""
     kinds = np.array([{Head: 1, Attention: 2}.get(type(op), 0) for op in backend.graph.ops])
+    buckets = tuple(rows for rows in getattr(backend, "row_buckets", ()) if rows <= _CONTEXT)
     for page in range(MEASURING_PAGES):
         backend.copy_page(0, page)  # untouched memory reads faster than real pages do
     backend.run(_batch(1, backend.graph.spec.vocab))
@@ -31,7 +35,9 @@ def measure_costs(backend: Backend, device: str) -> CostTable:
         return float(samples[rows][-1].sum())
 
     seconds = 0.0
-    for rows in _ROWS:
+    for rows in buckets or _ROWS:
+        if buckets:
+            backend.run(_batch(rows, backend.graph.spec.vocab))  # a bucket is prepared at its first use
         before, seconds = seconds, sample(rows)
         # Further counts are scaled from the last, which would be wrong while a fixed cost such as staging shows.
         if rows >= 32 and seconds > max(_LONGEST_PASS, _PROPORTIONAL * before):
@@ -44,7 +50,14 @@ def measure_costs(backend: Backend, device: str) -> CostTable:
     # More rows never cost less; a sample that says so was disturbed.
     columns = (tuple(accumulate(column[::-1], min))[::-1] for column in np.transpose(measured).tolist())
     body, head, context = columns
-    return CostTable(device, "measured", _ROWS[: len(measured)], body, head, context)
+    return CostTable(device, "measured", tuple(samples), body, head, context, stepped=bool(buckets))
+
+
+def tile_costs(backend: Device, device: str, weight_bytes: int) -> CostTable:
+    """For an emulator, whose times say nothing of the device: each tile of rows reads the weights once."""
+    rows = backend.row_buckets
+    body = tuple(-(-count // TILE) * weight_bytes / _PHONE_BYTES_PER_SECOND for count in rows)
+    return CostTable(device, "simulated", rows, body, (0.0,) * len(rows), (0.0,) * len(rows), stepped=True)
 
 
 def _batch(rows: int, vocab: int) -> Batch:

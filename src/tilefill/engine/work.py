@@ -79,6 +79,8 @@ class Work:
         batch.slots += self.slots[start:end]
         batch.visible += self.visible[start:end]
         batch.sequences += [len(batch.tables)] * count
+        if self.step.sparse:
+            batch.sparse.add(len(batch.tables))
         batch.tables.append(self.sequence.pages)
         batch.substitutes += [(row + shift, slot, stand_in) for row, slot, stand_in in self.substitutes]
         queries = [query for query in self.queries[len(self.answers) :] if query.row < end]

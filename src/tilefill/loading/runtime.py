@@ -1,7 +1,5 @@
 """Checks the load options, and starts a back end and an engine for a source."""
 
-import contextlib
-import hashlib
 import math
 import os
 import time
@@ -9,9 +7,11 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
-from tilefill import _native, families, host
-from tilefill.backends.base import KV_BITS, Backend, kv_page_bytes
+from tilefill import families, host
+from tilefill.backends.accelerator import Accelerator
+from tilefill.backends.base import KV_BITS, kv_page_bytes
 from tilefill.backends.cpu import CpuBackend, chosen_kernel
+from tilefill.backends.pair import Pair
 from tilefill.backends.reference import ReferenceBackend
 from tilefill.backends.staging import StagedWeights
 from tilefill.checkpoint.packed import Packed
@@ -19,12 +19,11 @@ from tilefill.checkpoint.recipe import QUANTS
 from tilefill.cost import CostTable
 from tilefill.decoding.checks import one_of, whole_number
 from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine, pass_rows_for
-from tilefill.engine.measure import measure_costs
-from tilefill.errors import InvalidOption, OutOfMemory, TilefillError
-from tilefill.files import cache_root
+from tilefill.errors import DeviceUnavailable, InvalidOption, OutOfMemory
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import ModelSpec
 from tilefill.loading.budget import MemoryPlan, Needs, least_pages, parse_budget, plan_memory
+from tilefill.loading.devices import ACCELERATORS, Candidate, Placement, find, on_cpu, place_best, place_named
 from tilefill.loading.source import Name, Source
 from tilefill.loading.sources import open_source
 from tilefill.progress import notice, size_text
@@ -32,7 +31,7 @@ from tilefill.step import pages_for
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.trace import TraceWriter
 
-DEVICES = ("auto", "cpu", "reference")
+DEVICES = ("auto", "cpu", "reference", *ACCELERATORS)
 _DEFAULT_CONTEXT = 4096
 
 
@@ -61,6 +60,8 @@ class LoadOptions:
             parse_budget(self.memory_budget)
             if self.device == "reference":
                 raise InvalidOption("the reference back end unpacks every weight; drop memory_budget, or use the CPU")
+        if self.device in ACCELERATORS and (obstacle := self.needs_cpu):
+            raise InvalidOption(f"{obstacle}; drop it, or use device cpu")
         for name in ("cost_profile", "adapter", "trace"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise InvalidOption(f"{name} is {getattr(self, name)!r:.40}; give a path")
@@ -75,6 +76,12 @@ class LoadOptions:
             return tokenizer, None
         needs = Needs.measure(source, self.kv, context, self.thread_count, earlier_peak)
         return tokenizer, plan_memory(needs, parse_budget(self.memory_budget), may_shorten_context=self.context is None)
+
+    @property
+    def needs_cpu(self) -> str | None:
+        if self.memory_budget is not None:
+            return "memory_budget cannot cap what a driver allocates"
+        return None if self.kv == "f16" else f"kv is {self.kv}, and accelerators keep f16"
 
     @property
     def thread_count(self) -> int:
@@ -100,6 +107,12 @@ class Runtime:
     threads: int
     load_s: float
     options: LoadOptions
+    placement: Placement
+
+    @property
+    def time_source(self) -> str:
+        accelerator = self.placement.accelerator
+        return "emulated" if accelerator and accelerator.kind == "emulator" else "measured"
 
     @property
     def spec(self) -> ModelSpec:
@@ -113,34 +126,46 @@ def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None
     given_cost = None if options.cost_profile is None else CostTable.load(Path(options.cost_profile))
     if options.device != "reference":
         chosen_kernel()
+    named = find(options.device)[0] if options.device in ACCELERATORS else None
     source = name if isinstance(name, Source) else options.open(name)
     for caveat in families.caveats(source.spec):
         warnings.warn(caveat, stacklevel=3)
     tokenizer, plan = options.plan(source)
     context, threads = plan.needs.context if plan else options.context_for(source.spec), options.thread_count
-    packed, backend = _start_within(plan) if plan else _start_mapped(source, options, context, main)
-    cost = given_cost or _measured_cost(
-        backend, packed, options.kv, threads, plan.residency.staged_bytes if plan else 0
-    )
+    packed, placement = _start_within(plan) if plan else _start_mapped(source, options, context, named, main)
+    backend, cost = placement.backend, given_cost or placement.cost()
     trace = None
     if options.trace is not None:
         header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
         trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
-    engine = Engine(backend, pass_rows_for(cost), backend.pages // 2 if main else pages_for(context), trace)
+    cached_pages = backend.pages // 2 if main else pages_for(context)
+    engine = Engine(backend, pass_rows_for(cost), cached_pages, trace, two_paths=isinstance(backend, Pair))
     seconds = time.perf_counter() - started
-    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, seconds, options)
+    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, seconds, options, placement)
 
 
-def _start_mapped(source: Source, options: LoadOptions, context: int, main: Runtime | None) -> tuple[Packed, Backend]:
+def _start_mapped(
+    source: Source, options: LoadOptions, context: int, named: Accelerator | None, main: Runtime | None
+) -> tuple[Packed, Placement]:
     pages, threads = _affordable_pages(source, options, context), options.thread_count
     packed, graph = source.weights(threads), lower(source.spec)
     if options.device == "reference":
-        return packed, ReferenceBackend(graph, packed.tensors, options.kv, pages)
+        return packed, on_cpu(ReferenceBackend(graph, packed.tensors, options.kv, pages), packed, threads, options.kv)
     lender = main.engine.backend if main and isinstance(main.engine.backend, CpuBackend) else None
-    return packed, CpuBackend(graph, packed.tensors, options.kv, pages, threads, share_threads=lender)
+    cpu = CpuBackend(graph, packed.tensors, options.kv, pages, threads, share_threads=lender)
+
+    def candidate_for(accelerator: Accelerator) -> Candidate:
+        if options.needs_cpu:
+            raise DeviceUnavailable(options.needs_cpu)
+        return Candidate(accelerator, packed, cpu, context, threads)
+
+    if named:
+        return packed, place_named(candidate_for(named))
+    placement = on_cpu(cpu, packed, threads, options.kv)
+    return packed, place_best(placement, candidate_for) if options.device == "auto" else placement
 
 
-def _start_within(plan: MemoryPlan) -> tuple[Packed, Backend]:
+def _start_within(plan: MemoryPlan) -> tuple[Packed, Placement]:
     needs = plan.needs
     wanted, available = needs.fixed_bytes + plan.residency.size, host.available_memory() + host.resident_memory()
     if wanted > available:
@@ -153,7 +178,10 @@ def _start_within(plan: MemoryPlan) -> tuple[Packed, Backend]:
     host.release_free_memory()
     staged = StagedWeights(packed, plan.residency)
     options = needs.kv, plan.pages, needs.threads
-    return packed, CpuBackend(needs.graph, staged.tensors, *options, staged=staged, max_rows=needs.max_rows)
+    backend = CpuBackend(needs.graph, staged.tensors, *options, staged=staged, max_rows=needs.max_rows)
+    # Plans differ a little from run to run, with the interpreter's own size.
+    staging = round(4 * math.log2(plan.residency.staged_bytes)) if plan.residency.staged_bytes else None
+    return packed, on_cpu(backend, packed, needs.threads, (needs.kv, staging) if staging else needs.kv)
 
 
 def _affordable_pages(source: Source, options: LoadOptions, context: int) -> int:
@@ -168,19 +196,3 @@ def _affordable_pages(source: Source, options: LoadOptions, context: int) -> int
             f"{size_text(available)} is available; use --memory-budget, --quant q4, a smaller --context or --kv q8"
         )
     return max(needed, min(MAX_ACTIVE_JOBS * needed, (available - weights) // 2 // page_bytes))
-
-
-def _measured_cost(backend: Backend, packed: Packed, kv: str, threads: int, staged_bytes: int) -> CostTable:
-    """Measured once for each machine, build and shape of model, so that later runs plan alike."""
-    device = f"{host.cpu_name()}, {backend.kernel}, {threads} threads"
-    shapes = [(tensor.shape, tensor.format.name) for tensor in packed.tensors.values()]
-    # Plans differ a little from run to run, with the interpreter's own size.
-    staging = round(4 * math.log2(staged_bytes)) if staged_bytes else None
-    key = repr((device, kv, staging, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
-    path = cache_root() / "costs" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
-    with contextlib.suppress(InvalidOption):
-        return CostTable.load(path)
-    cost = measure_costs(backend, device)
-    with contextlib.suppress(TilefillError):  # a read-only cache costs time, not correctness
-        cost.save(path)
-    return cost

@@ -113,5 +113,7 @@ class Companions:
 
     def _start(self, source: Source) -> Runtime:
         main = self._main.options
-        options = LoadOptions(device=main.device, kv=main.kv, threads=main.threads)
+        options = LoadOptions(
+            device="reference" if main.device == "reference" else "cpu", kv=main.kv, threads=main.threads
+        )
         return start(source, replace(options, context=min(self._main.context, source.spec.max_context)), self._main)

@@ -200,6 +200,6 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
         runtime.cost,
         rules,
         suffix,
-        runtime.engine.side is not None,
+        runtime.engine.two_paths,
         vocab=spec.vocab,
     )

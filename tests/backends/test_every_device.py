@@ -1,0 +1,105 @@
+"""One suite for every kind of device, against the reference on the same quantized weights."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+from step_kinds import STEPS, TOKENS
+from support import FIXTURES, relative_error, require_accelerator
+from synthetic import KERNELS, MIXTURE, SPEC, logits_of, logits_step, make_backend, make_engine, run_steps
+
+import tilefill
+from tilefill.backends.pair import Pair
+from tilefill.engine.engine import Engine
+from tilefill.step import Fork, Keep, Query, Sampling, Step, noise_key
+
+ACCELERATORS = ["opencl", "hexagon"]
+DEVICES = ["reference", "cpu", *ACCELERATORS]
+DENSE = ["llama", "qwen2", "qwen3", "llada", "dream", "sdar", "fast-dllm-v2", "dllm-qwen3", "qwen2-reward"]
+UNUSUAL = replace(
+    SPEC,
+    windows=(5, 0),
+    rope_frequencies=SPEC.rope_frequencies[:5],
+    unrotated_layers=(0,),
+    query_scale=1.3,
+    query_growth=0.4,
+    query_growth_period=9,
+)
+FP16, INT8 = 1e-2, 4e-2
+
+
+def tolerance(backend):
+    return INT8 if backend.device == "cpu" or "dot" in backend.kernel else FP16
+
+
+@cache
+def engine_for(device, spec=SPEC):
+    return make_engine(KERNELS[0] if device == "cpu" else device, spec=spec, quant="q4", kv="f16")
+
+
+def assert_like_reference(engine, steps):
+    actual, wanted = (
+        logits_of(run_steps(each, *steps)) for each in (engine, engine_for("reference", engine.backend.graph.spec))
+    )
+    assert relative_error(actual, wanted) < tolerance(engine.backend)
+    assert max(map(relative_error, actual, wanted)) < 3 * tolerance(engine.backend)
+
+
+@pytest.mark.parametrize("family", DENSE)
+@pytest.mark.parametrize("device", DEVICES)
+def test_dense_fixtures(device, family):
+    if device in ACCELERATORS:
+        require_accelerator(device)
+    quant = ("q4", "q8", "f16")[DENSE.index(family) % 3]
+    tokens = load_file(FIXTURES / family / "expected.safetensors")["input_ids"]
+    options = {"quant": quant, "variant": "mdlm" if family == "dllm-qwen3" else None}
+    model = tilefill.load(FIXTURES / family, device=device, **options)
+    wanted = tilefill.load(FIXTURES / family, device="reference", kv="f32", **options).logits(tokens)
+    assert relative_error(model.logits(tokens), wanted) < tolerance(model._runtime.engine.backend)
+
+
+@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_kinds_of_step(device, kind):
+    assert_like_reference(engine_for(device), STEPS[kind])
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_windows_and_position_rules(device):
+    assert_like_reference(engine_for(device, UNUSUAL), STEPS["tree"])
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_kept_path_continues_as_its_text_would(device):
+    path = [TOKENS[at] for at in (30, 32, 34, 36)]
+    kept = logits_step(TOKENS[:3], 33, edits=[Keep(0, 29, [30, 32, 34, 36], path)])
+    engine = engine_for(device)
+    actual = logits_of(run_steps(engine, *STEPS["tree"], kept))[-3:]
+    wanted = logits_of(run_steps(engine_for("reference"), logits_step(TOKENS[:29] + path + TOKENS[:3])))[-3:]
+    assert relative_error(actual, wanted) < tolerance(engine.backend)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_answers_agree_with_the_logits_beside_them(device):
+    queries = [Query(row, Sampling(), noise_key(1, row), top=3, logits=True) for row in (0, 4, 5)]
+    for answer in run_steps(engine_for(device), Step(TOKENS[:9], range(9), queries)):
+        assert answer.top_tokens == np.argsort(-answer.logits)[:3].tolist()
+        assert answer.confidence == pytest.approx(1 / np.exp(answer.logits - answer.logits.max()).sum(), rel=1e-3)
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_passes_change_device_midway(device):
+    cpu = make_backend(quant="q4", kv="f16")
+    engine = Engine(Pair(engine_for(device).backend, cpu, lambda rows: rows < 9), 128, 0, two_paths=True)
+    beside = [logits_step(TOKENS[40:52], 40), logits_step(TOKENS[:2], 40, sequence=1, edits=[Fork(0, 1)], sparse=True)]
+    for steps in (STEPS["forks"], [logits_step(TOKENS[:40]), beside, logits_step(TOKENS[:20], 42, sequence=1)]):
+        actual, wanted = (logits_of(run_steps(each, *steps)) for each in (engine, engine_for("reference")))
+        assert relative_error(actual, wanted) < INT8
+
+
+@pytest.mark.parametrize("device", ACCELERATORS)
+def test_mixtures_are_refused_by_name(device):
+    with pytest.raises(tilefill.UnsupportedModel, match="experts"):
+        make_backend(device, spec=MIXTURE)

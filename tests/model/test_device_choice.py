@@ -1,0 +1,195 @@
+"""Which device `load` chooses, with CPU back ends dressed as accelerators of known speed and soundness."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from support import FIXTURES
+
+import tilefill
+from tilefill import DeviceUnavailable, InvalidOption
+from tilefill.backends import hexagon, opencl
+from tilefill.backends.accelerator import Accelerator
+from tilefill.backends.cpu import CpuBackend
+from tilefill.cli.app import execute
+from tilefill.graph.ops import lower
+from tilefill.loading import devices
+
+LLAMA, PROMPT = FIXTURES / "llama", list(range(3, 43))
+QUICK, SLOW = 1e-12, 1e-3
+
+
+class Pretend(CpuBackend):
+    device = "opencl"
+
+    def __init__(self, packed, pages, seconds, spoil):
+        super().__init__(lower(packed.spec), packed.tensors, "f16", pages, 1)
+        self.kernel, self.passes, self._seconds, self._spoil = "pretend", [], seconds, spoil
+
+    def run(self, batch):
+        self.passes.append(len(batch.tokens))
+        return [self._spoil(answer, len(batch.tokens)) for answer in super().run(batch)]
+
+    def op_seconds(self):
+        return [self._seconds(self.passes[-1])] * len(self.graph.ops)
+
+
+@pytest.fixture
+def plug_in(monkeypatch, tmp_path):
+    """Makes one accelerator the only one, and returns the back ends that get started on it."""
+    monkeypatch.setenv("TILEFILL_CACHE", str(tmp_path))
+    monkeypatch.setattr(devices, "find_spec", lambda module: module == "pyopencl")
+    monkeypatch.setattr(hexagon, "find", list)
+
+    def plug(seconds=lambda _rows: QUICK, spoil=lambda answer, _rows: answer, kind="gpu", driver="1.0", fail=None):
+        started = []
+
+        def start(packed, _context, pages, _threads):
+            if fail:
+                raise fail
+            started.append(Pretend(packed, pages, seconds, spoil))
+            return started[-1]
+
+        monkeypatch.setattr(opencl, "find", lambda: [Accelerator("opencl", "Pretend 830", driver, kind, start)])
+        return started
+
+    return plug
+
+
+def answer(**options):
+    return tilefill.load(LLAMA, **options).generate(PROMPT, max_tokens=5, ignore_eos=True)
+
+
+def garbage_at(rows):
+    def spoil(answer, count):
+        if count != rows or answer.logits is None:
+            return answer
+        return answer._replace(logits=np.roll(answer.logits, 1), token=(answer.token + 1) % len(answer.logits))
+
+    return spoil
+
+
+def test_a_sound_and_quicker_accelerator_runs_everything(plug_in):
+    started = plug_in()
+    result = answer()
+    assert (result.stats.device, started[0].passes[-5:]) == ("opencl", [40, 1, 1, 1, 1])
+
+
+def test_prefill_and_decode_are_chosen_apart(plug_in):
+    started = plug_in(lambda rows: QUICK if rows > 8 else SLOW)
+    answer()
+    result = answer()
+    assert started[1].passes == [40], "the verdict and the costs are kept, and decoding is left to the CPU"
+    assert result.tokens == answer(device="cpu").tokens
+
+
+def test_a_slower_accelerator_is_passed_over_and_not_started_again(plug_in, capsys):
+    started = plug_in(lambda _rows: SLOW)
+    assert [answer().stats.device for _ in range(2)] == ["cpu", "cpu"]
+    assert len(started) == 1
+    assert "Pretend 830 is not used: it takes" in capsys.readouterr().err
+    assert answer(device="opencl").stats.device == "opencl"
+
+
+@pytest.mark.parametrize("kind", ["cpu", "emulator"])
+def test_auto_never_picks_a_stand_in_for_hardware(plug_in, kind, capsys):
+    started = plug_in(kind=kind)
+    assert (answer().stats.device, started, capsys.readouterr().err) == ("cpu", [], "")
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        *map(garbage_at, (1, 4, 32)),
+        lambda answer, _rows: answer._replace(logits=answer.logits * np.nan),
+        lambda answer, _rows: answer._replace(token=int(answer.logits.argmin())),
+    ],
+    ids=["decode", "few rows", "prefill", "nan", "sampler"],
+)
+def test_wrong_numbers_fail_the_self_test(plug_in, spoil, capsys):
+    plug_in(spoil=spoil)
+    assert answer().stats.device == "cpu"
+    assert "failed its self-test" in capsys.readouterr().err
+    with pytest.raises(DeviceUnavailable, match=r"Pretend 830.*self-test.*driver"):
+        answer(device="opencl")
+
+
+@pytest.mark.parametrize("lifted_by", ["driver", "name"])
+def test_a_failure_stands_until_there_is_reason_to_try_again(plug_in, lifted_by):
+    plug_in(spoil=garbage_at(1))
+    answer()
+    started = plug_in()
+    assert (answer().stats.device, started) == ("cpu", [])
+    plug_in(driver="2.0") if lifted_by == "driver" else answer(device="opencl")
+    assert answer().stats.device == "opencl"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_driver_that_killed_the_process_is_not_tried_again(plug_in, capsys):
+    plug_in(spoil=lambda *_: os._exit(9))
+    if (child := os.fork()) == 0:
+        try:
+            answer()
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    started = plug_in()
+    assert (answer().stats.device, started) == ("cpu", [])
+    assert "may have crashed" in capsys.readouterr().err
+
+
+def test_an_interrupted_self_test_is_no_verdict(plug_in):
+    plug_in(fail=KeyboardInterrupt())
+    with pytest.raises(KeyboardInterrupt):
+        answer()
+    plug_in()
+    assert answer().stats.device == "opencl"
+
+
+def test_a_device_that_will_not_start(plug_in, capsys):
+    plug_in(fail=tilefill.OutOfMemory("it has 1 MB; use q4"))
+    assert answer().stats.device == "cpu"
+    assert "it has 1 MB" in capsys.readouterr().err
+    with pytest.raises(tilefill.OutOfMemory):
+        answer(device="opencl")
+
+
+@pytest.mark.parametrize("option", [{"kv": "q8"}, {"memory_budget": "20GB"}], ids=["kv", "budget"])
+def test_options_that_need_the_cpu(plug_in, option):
+    plug_in()
+    assert answer(**option).stats.device == "cpu"
+    with pytest.raises(InvalidOption, match="device cpu"):
+        answer(device="opencl", **option)
+
+
+@pytest.mark.parametrize(("device", "module"), devices.ACCELERATORS.items())
+def test_a_missing_extra_is_named(device, module, tmp_path):
+    hidden = f"import sys; sys.modules[{module!r}] = None; from tilefill.cli import main; main()"
+    command = [sys.executable, "-c", hidden, "run", LLAMA, "-p", "hi", "--device", device]
+    ran = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
+    assert f"[{device}]" in ran.stderr
+
+
+def test_devices_explains_the_choice(plug_in, capsys):
+    plug_in(lambda rows: QUICK if rows > 8 else SLOW)
+    assert execute(["devices", str(LLAMA), "--json"]) == 0
+    fields = json.loads(capsys.readouterr().out)
+    assert [each["name"] for each in fields["accelerators"]] == ["Pretend 830"]
+    assert fields["choice"]["device"] == "opencl"
+    assert "0.00x the CPU's time for prefill" in fields["choice"]["reasons"][0]
+
+
+@pytest.mark.parametrize(("kind", "source"), [("gpu", "measured"), ("emulator", "emulated")])
+def test_an_emulators_time_is_never_given_as_speed(plug_in, capsys, monkeypatch, kind, source):
+    plug_in(kind=kind)
+    monkeypatch.setattr(Pretend, "row_buckets", (4, 32, 64))
+    assert execute(["bench", str(LLAMA), "--device", "opencl", "-p", "8", "-n", "2", "-r", "1", "--json"]) == 0
+    assert {row["source"] for row in json.loads(capsys.readouterr().out)["results"]} == {source}
+    assert execute(["run", str(LLAMA), "--device", "opencl", "-p", "hi", "-n", "2"]) == 0
+    assert ("tokens/s" in capsys.readouterr().err) == (kind == "gpu")
+    cost = tilefill.load(LLAMA, device="opencl")._runtime.cost
+    assert (cost.rows, cost.stepped, cost.source == "measured") == ((4, 32, 64), True, kind == "gpu")

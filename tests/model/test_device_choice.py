@@ -19,7 +19,8 @@ from tilefill.graph.ops import lower
 from tilefill.loading import devices
 
 LLAMA, PROMPT = FIXTURES / "llama", list(range(3, 43))
-QUICK, SLOW = 1e-12, 1e-3
+QUICK, MIDDLING, SLOW = 0.1, 8, 1000
+"""Seconds for an op of any number of rows. The CPU is made to take one for each row."""
 
 
 class Pretend(CpuBackend):
@@ -34,7 +35,7 @@ class Pretend(CpuBackend):
         return [self._spoil(answer, len(batch.tokens)) for answer in super().run(batch)]
 
     def op_seconds(self):
-        return [self._seconds(self.passes[-1])] * len(self.graph.ops)
+        return [self._seconds] * len(self.graph.ops)
 
 
 @pytest.fixture
@@ -43,8 +44,13 @@ def plug_in(monkeypatch, tmp_path):
     monkeypatch.setenv("TILEFILL_CACHE", str(tmp_path))
     monkeypatch.setattr(devices, "find_spec", lambda module: module == "pyopencl")
     monkeypatch.setattr(hexagon, "find", list)
+    run = CpuBackend.run
+    monkeypatch.setattr(
+        CpuBackend, "run", lambda self, batch: setattr(self, "rows", len(batch.tokens)) or run(self, batch)
+    )
+    monkeypatch.setattr(CpuBackend, "op_seconds", lambda self: [self.rows] * len(self.graph.ops))
 
-    def plug(seconds=lambda _rows: QUICK, spoil=lambda answer, _rows: answer, kind="gpu", driver="1.0", fail=None):
+    def plug(seconds=QUICK, spoil=lambda answer, _rows: answer, kind="gpu", driver="1.0", fail=None):
         started = []
 
         def start(packed, _context, pages, _threads):
@@ -79,7 +85,7 @@ def test_a_sound_and_quicker_accelerator_runs_everything(plug_in):
 
 
 def test_prefill_and_decode_are_chosen_apart(plug_in):
-    started = plug_in(lambda rows: QUICK if rows > 8 else SLOW)
+    started = plug_in(MIDDLING)
     answer()
     result = answer()
     assert started[1].passes == [40], "the verdict and the costs are kept, and decoding is left to the CPU"
@@ -87,7 +93,7 @@ def test_prefill_and_decode_are_chosen_apart(plug_in):
 
 
 def test_a_slower_accelerator_is_passed_over_and_not_started_again(plug_in, capsys):
-    started = plug_in(lambda _rows: SLOW)
+    started = plug_in(SLOW)
     assert [answer().stats.device for _ in range(2)] == ["cpu", "cpu"]
     assert len(started) == 1
     assert "Pretend 830 is not used: it takes" in capsys.readouterr().err
@@ -175,12 +181,12 @@ def test_a_missing_extra_is_named(device, module, tmp_path):
 
 
 def test_devices_explains_the_choice(plug_in, capsys):
-    plug_in(lambda rows: QUICK if rows > 8 else SLOW)
+    plug_in(MIDDLING)
     assert execute(["devices", str(LLAMA), "--json"]) == 0
     fields = json.loads(capsys.readouterr().out)
     assert [each["name"] for each in fields["accelerators"]] == ["Pretend 830"]
     assert fields["choice"]["device"] == "opencl"
-    assert "0.00x the CPU's time for prefill" in fields["choice"]["reasons"][0]
+    assert "for prefill and 8.00x for decode" in fields["choice"]["reasons"][0]
 
 
 @pytest.mark.parametrize(("kind", "source"), [("gpu", "measured"), ("emulator", "emulated")])

@@ -1,0 +1,15 @@
+"""GPUs through OpenCL. docs/opencl.md describes the kernels."""
+
+from tilefill.backends.accelerator import Accelerator
+from tilefill.errors import DeviceUnavailable
+
+
+def find() -> list[Accelerator]:
+    """GPUs first. No driver is loaded before this call."""
+    try:
+        import pyopencl  # noqa: F401
+    except (ImportError, OSError) as error:
+        raise DeviceUnavailable(f"pyopencl does not load ({error}); pip install 'tilefill[opencl]'") from None
+    from tilefill.backends.opencl.discovery import accelerators
+
+    return accelerators()

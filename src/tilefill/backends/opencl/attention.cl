@@ -1,0 +1,92 @@
+// A layer's KV is [slot, keys or values, head, dim] in half precision.
+#include "batch.cl"
+#include "groups.cl"
+
+#define LARGEST_HALF 65504.0f
+#define MOST_DIMS 256
+
+// An item for each value of each row. Norms and rotates, then stores keys and values, and leaves the queries in
+// `output` for `attend`. With no pairs, nothing rotates.
+kernel void place(global const int* batch, global const float* qkv, int heads, int kv_heads, int dims,
+                  global const float* query_norm, global const float* key_norm, float eps, int pairs, float query_scale,
+                  global half* kv, global float* output) {
+  const int column = get_global_id(0), head = column / dims, dim = column % dims;
+  const size_t index = get_global_id(1);
+  const Row row = ((global const Row*)batch)[index];
+  global const float* x = qkv + index * get_global_size(0) + head * dims;
+  const bool is_query = head < heads, is_value = head >= heads + kv_heads;
+  const bool rotates = !is_value && dim < 2 * pairs, leads = dim < pairs;
+  const int partner = !rotates ? dim : leads ? dim + pairs : dim - pairs;
+  float value = x[dim], other = x[partner];
+
+  global const float* norm = is_query ? query_norm : key_norm;
+  if (norm && !is_value) {
+    float8 squares = 0.0f;
+    for (int i = 0; i < dims / 8; ++i) squares += vload8(i, x) * vload8(i, x);
+    const float inverse = rsqrt(sum8(squares) / dims + eps);
+    value *= inverse * norm[dim];
+    other *= inverse * norm[partner];
+  }
+  if (rotates) {
+    global const int* turn = batch + row.turns + min(dim, partner);
+    value = value * as_float(turn[0]) + (leads ? -other : other) * as_float(turn[pairs]);
+  }
+  if (is_query) {
+    output[index * heads * dims + column] = value * query_scale * row.growth;
+  } else {
+    const size_t at = (size_t)row.slot * 2 * kv_heads * dims + column - heads * dims;
+    vstore_half(isnan(value) ? value : clamp(value, -LARGEST_HALF, LARGEST_HALF), at, kv);
+  }
+}
+
+// A work-group for each head of each row, which replaces its query by its result. It keeps an online softmax over
+// blocks of as many slots as it has items. An item scores one slot, then adds up eight dims of a slice of the block.
+kernel void attend(global const int* batch, int heads, int kv_heads, int dims, int window, global const half* kv,
+                   global float8* output) {
+  local float shared[MOST_ITEMS], weights[MOST_ITEMS];
+  local int stored[MOST_ITEMS];
+  local float8 query[MOST_DIMS / 8], slices_seen[MOST_ITEMS];
+  const int item = get_local_id(0), items = get_local_size(0), head = get_group_id(0), vectors = dims / 8;
+  const int slices = items / vectors, slice = item / vectors, vector = item % vectors;
+  const size_t index = get_global_id(1), entry = 2 * kv_heads * vectors;
+  const Row row = ((global const Row*)batch)[index];
+  const int keys = head / (heads / kv_heads) * vectors, values = keys + kv_heads * vectors;
+  output += (index * heads + head) * vectors;
+  if (item < vectors) query[item] = output[item];
+  barrier(CLK_LOCAL_MEM_FENCE);
+
+  float best = -INFINITY, total = 0.0f;
+  float8 seen = 0.0f;
+  for (int start = window ? max(0, row.position - window + 1) : 0; start < row.visible; start += items) {
+    const int count = min(items, row.visible - start);
+    int slot = start + item;
+    float score = -INFINITY;
+    if (item < count) {
+      for (int swap = row.swaps; swap < row.swaps_end; swap += 2) {
+        if (batch[swap] == start + item) slot = batch[swap + 1];
+      }
+      slot = batch[row.table + slot / PAGE_SLOTS] * PAGE_SLOTS + slot % PAGE_SLOTS;
+      float8 products = 0.0f;
+      for (int i = 0; i < vectors; ++i) products += query[i] * vload_half8(slot * entry + keys + i, kv);
+      score = sum8(products);
+    }
+    // Its barriers also keep the last block's weights until all have read them.
+    const float highest = fmax(best, group_max(score, shared));
+    const float fade = exp(best - highest), weight = exp(score - highest);
+    best = highest;
+    total = total * fade + weight;
+    weights[item] = weight;
+    stored[item] = slot;
+    barrier(CLK_LOCAL_MEM_FENCE);
+    seen *= fade;
+    for (int i = slice; slice < slices && i < count; i += slices) {
+      seen += weights[i] * vload_half8(stored[i] * entry + values + vector, kv);
+    }
+  }
+  slices_seen[item] = seen;
+  total = group_sum(total, shared);
+  if (item < vectors) {
+    for (int other = 1; other < slices; ++other) seen += slices_seen[other * vectors + item];
+    output[item] = seen / total;
+  }
+}

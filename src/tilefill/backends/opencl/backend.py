@@ -1,0 +1,209 @@
+"""Runs a graph on an OpenCL device: one upload of the batch, each op's kernels, and one download of the answers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import assert_never
+
+import numpy as np
+import pyopencl as cl
+
+from tilefill.backends.accelerator import Halves
+from tilefill.backends.base import Batch, kv_page_bytes
+from tilefill.backends.opencl.batch import Encoded, encode
+from tilefill.backends.opencl.driver import Queue, Target, refusing
+from tilefill.backends.opencl.head import LOGIT_ROWS, OutputHead
+from tilefill.backends.opencl.kv import KvStore, pick_rows
+from tilefill.backends.opencl.products import Matrix, Mode, Norm, embed, multiply, operands, upload
+from tilefill.backends.opencl.tuning import tuned
+from tilefill.checkpoint.packed import Packed
+from tilefill.errors import DeviceUnavailable, OutOfMemory, UnsupportedModel
+from tilefill.graph.ops import Attention, Embed, Gated, Graph, Head, KeepQueried, Mixture, Op, Project, lower
+from tilefill.progress import size_text
+from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Answer, Query, pages_for
+from tilefill.tiles.formats import TILE
+from tilefill.tiles.layout import Tensor, unpack
+from tilefill.tiles.quantize import Floats
+
+_ATTENTION_ITEMS = 64
+_PLANNED_ROWS = 512
+
+
+@dataclass
+class _Pass:
+    queries: Sequence[Query]
+    encoded: Encoded
+    batch: cl.Buffer
+    rows: int
+    buffers: dict[str, cl.Buffer]
+    answers: list[Answer] = field(default_factory=list)
+
+
+class OpenClBackend:
+    device = "opencl"
+    row_buckets: tuple[int, ...] = ()
+
+    @refusing()
+    def __init__(self, target: Target, packed: Packed, context: int, pages: int, threads: int) -> None:
+        if packed.spec.experts:
+            raise UnsupportedModel(
+                f"this {packed.spec.family} model is a mixture of experts, which device='opencl' does not run; "
+                "use device='cpu'"
+            )
+        self.graph, self.kernel = lower(packed.spec), f"{target.name} ({target.arithmetic})"
+        self.pages = _affordable_pages(target, self.graph, packed, context, pages)
+        self._queue, self._tuning, self._tensors = Queue(target), tuned(target), packed.tensors
+        self._kv = KvStore(self._queue, packed.spec, self.pages)
+        self._matrices: dict[tuple[str, ...], Matrix] = {}
+        self._launches = [self._plan(op) for op in self.graph.ops]
+        self._events: list[cl.Event] = []
+        self._queue.commands.finish()
+
+    @refusing()
+    def run(self, batch: Batch) -> list[Answer]:
+        queue, rows, encoded = self._queue, len(batch.tokens), encode(batch, self.graph.spec)
+        self._kv.reserve(encoded.pages)
+        buffers = {name: queue.scratch(name, 4 * rows * width) for name, width in self.graph.buffer_widths.items()}
+        state = _Pass(batch.queries, encoded, queue.upload("batch", encoded.words), rows, buffers)
+        events = [queue.latest]
+        for launch in self._launches:
+            if state.rows:
+                launch(state)
+            events.append(queue.latest)
+        queue.latest.wait()
+        self._events = events
+        return state.answers
+
+    @refusing()
+    def op_seconds(self) -> list[float]:
+        """From the end of the op before, since the gaps between launches are part of a pass's cost."""
+        return [1e-9 * max(0, end - start) for start, end in pairwise(event.profile.end for event in self._events)]
+
+    @refusing()
+    def copy_page(self, source: int, target: int) -> None:
+        self._kv.copy(source * PAGE_SLOTS, target * PAGE_SLOTS, PAGE_SLOTS)
+
+    @refusing()
+    def copy_slot(self, source: int, target: int) -> None:
+        self._kv.copy(source, target, 1)
+
+    @refusing()
+    def read_slots(self, slots: Sequence[int]) -> Halves:
+        return self._kv.read(slots)
+
+    @refusing()
+    def write_slots(self, slots: Sequence[int], entries: Halves) -> None:
+        self._kv.write(slots, entries)
+
+    @refusing()
+    def multiplier(self, matrix: Tensor) -> Callable[[Floats], Floats]:
+        queue, tuning, weights, outputs = self._queue, self._tuning, upload(self._queue, [matrix]), matrix.shape[0]
+
+        @refusing()
+        def times(row: Floats) -> Floats:
+            input = queue.upload("row", np.asarray(row, np.float32).reshape(weights.inputs))
+            output = queue.scratch("product", 4 * weights.columns)
+            multiply(queue, tuning, weights, operands(queue, input, range(1), Norm(), weights), output)
+            return queue.download(output, outputs)
+
+        return times
+
+    def _plan(self, op: Op) -> Callable[[_Pass], None]:
+        """Uploads the op's weights. The launches hold no reference to the back end, so dropping it frees them."""
+        queue, widths = self._queue, self.graph.buffer_widths
+        match op:
+            case Embed():
+                table = self._matrix(op.table)
+                return lambda state: embed(queue, table, state.batch, state.rows, state.buffers[op.output])
+            case Project():
+                mode = Mode.ADD if op.accumulate else Mode.STORE
+                return self._products(op, [(self._matrix(*op.matrices), mode)], self._vector(*op.biases))
+            case Gated():
+                gate, up = map(self._matrix, op.matrices)
+                return self._products(op, [(gate, Mode.STORE), (up, Mode.GATE)], None)
+            case Attention():
+                return self._attention(op)
+            case KeepQueried():
+                return lambda state: _keep_queried(queue, {name: widths[name] for name in op.buffers}, state)
+            case Head():
+                return self._head(op)
+            case Mixture():
+                raise AssertionError("experts are refused at the start")
+            case _:
+                assert_never(op)
+
+    def _products(
+        self, op: Project | Gated, steps: list[tuple[Matrix, Mode]], bias: cl.Buffer | None
+    ) -> Callable[[_Pass], None]:
+        queue, tuning, norm, matrices = self._queue, self._tuning, self._norm(op.norm), [each for each, _ in steps]
+
+        def launch(state: _Pass) -> None:
+            prepared = operands(queue, state.buffers[op.input], range(state.rows), norm, *matrices)
+            for matrix, mode in steps:
+                multiply(queue, tuning, matrix, prepared, state.buffers[op.output], mode, bias)
+
+        return launch
+
+    def _attention(self, op: Attention) -> Callable[[_Pass], None]:
+        queue, kv, spec, width = self._queue, self._kv, self.graph.spec, self.graph.buffer_widths[op.input]
+        place, attend = queue.kernel("attention.cl", "place"), queue.kernel("attention.cl", "attend")
+        shape, items = (spec.heads, spec.kv_heads, spec.head_dim), attend.group(_ATTENTION_ITEMS)
+        if 8 * items < spec.head_dim:
+            raise DeviceUnavailable(f"{queue.target.name} has work-groups too small for attention; use device='cpu'")
+        norms = self._norm(op.query_norm).weight, *self._norm(op.key_norm)
+        pairs, scale = (len(spec.rope_frequencies), spec.query_scale) if op.rotates else (0, 1.0)
+        rope = pairs, scale * spec.head_dim**-0.5
+
+        def launch(state: _Pass) -> None:
+            qkv, targets = state.buffers[op.input], (kv.layers[op.layer], state.buffers[op.output])
+            place((width, state.rows), (TILE, 1), state.batch, qkv, *shape, *norms, *rope, *targets)
+            attend((spec.heads * items, state.rows), (items, 1), state.batch, *shape, op.window, *targets)
+            queue.commands.flush()  # the device works while later layers are queued
+
+        return launch
+
+    def _head(self, op: Head) -> Callable[[_Pass], None]:
+        matrix, outputs = self._matrix(*op.matrices), self.graph.spec.head_outputs
+        head = OutputHead(self._queue, self._tuning, matrix, self._norm(op.norm), outputs)
+
+        def launch(state: _Pass) -> None:
+            state.answers = head.answer(state.buffers[op.input], state.queries, state.batch, state.encoded)
+
+        return launch
+
+    def _matrix(self, *names: str) -> Matrix:
+        if names not in self._matrices:
+            self._matrices[names] = upload(self._queue, [self._tensors[name] for name in names])
+        return self._matrices[names]
+
+    def _vector(self, *names: str) -> cl.Buffer | None:
+        return self._queue.constant(np.hstack([unpack(self._tensors[name]) for name in names])) if names else None
+
+    def _norm(self, name: str | None) -> Norm:
+        return Norm(self._vector(name), float(self.graph.spec.norm_eps)) if name else Norm()
+
+
+def _keep_queried(queue: Queue, widths: dict[str, int], state: _Pass) -> None:
+    state.rows = len(state.queries)
+    for name, width in widths.items() if state.rows else ():
+        kept = queue.scratch(f"kept {name}", 4 * state.rows * width)
+        pick_rows(queue, (state.batch, state.encoded.queried_rows, state.rows), width, state.buffers[name], kept)
+        state.buffers[name] = kept
+
+
+def _affordable_pages(target: Target, graph: Graph, packed: Packed, context: int, ceiling: int) -> int:
+    spec = graph.spec
+    weights = sum(tensor.data.nbytes for tensor in packed.tensors.values())
+    # Each buffer may have a twin, as an operand or for the queried rows.
+    working = 8 * min(context, _PLANNED_ROWS) * sum(graph.buffer_widths.values()) + 4 * LOGIT_ROWS * spec.head_outputs
+    layer_page = kv_page_bytes(spec, "f16") // spec.layers
+    # One layer is held twice while the store grows.
+    page = layer_page * (spec.layers + 1)
+    pages = min(ceiling, (target.memory - weights - working) // page, target.largest_buffer // layer_page)
+    if pages < (needed := min(ceiling, pages_for(context) + SPARE_PAGES)):
+        raise OutOfMemory(
+            f"the model and a context of {context} need {size_text(weights + working + needed * page)}, and "
+            f"{target.name} has {size_text(target.memory)} in buffers of up to {size_text(target.largest_buffer)}; "
+            "use a smaller context or quant, or device='cpu'"
+        )
+    return pages

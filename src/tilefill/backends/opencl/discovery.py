@@ -1,0 +1,83 @@
+"""Which devices the drivers offer, and which of them and of their features the user wants."""
+
+import os
+from functools import partial
+
+import pyopencl as cl
+
+from tilefill.backends.accelerator import Accelerator
+from tilefill.backends.opencl.backend import OpenClBackend
+from tilefill.backends.opencl.driver import Target, first_line
+from tilefill.errors import DeviceUnavailable, InvalidOption
+
+FEATURES = {"fp16": "cl_khr_fp16", "subgroups": "cl_khr_subgroups", "dot": "cl_khr_integer_dot_product"}
+
+
+def accelerators() -> list[Accelerator]:
+    # The features are part of the driver's name, so that a verdict reached with one is not kept without it.
+    return [
+        Accelerator("opencl", each.name, each.build, "gpu" if each.is_gpu else "cpu", partial(OpenClBackend, each))
+        for each in targets()
+    ]
+
+
+def targets() -> list[Target]:
+    found = sorted(_offered(_allowed_features()), key=lambda target: not target.is_gpu)
+    wanted = os.environ.get("TILEFILL_OPENCL_DEVICE", "").strip()
+    chosen = [
+        target
+        for index, target in enumerate(found)
+        if (wanted == str(index) if wanted.isdecimal() else wanted.lower() in target.name.lower())
+    ]
+    if not chosen:
+        listed = ", ".join(f"{index} ({target.name})" for index, target in enumerate(found))
+        raise DeviceUnavailable(f"TILEFILL_OPENCL_DEVICE={wanted} matches no device; unset it or use {listed}")
+    return chosen
+
+
+def _allowed_features() -> list[str]:
+    disabled = os.environ.get("TILEFILL_OPENCL_DISABLE", "").lower().replace(",", " ").split()
+    if unknown := [name for name in disabled if name not in FEATURES]:
+        raise InvalidOption(f"TILEFILL_OPENCL_DISABLE names {unknown[0]!r}; use any of {', '.join(FEATURES)}")
+    return [name for name in FEATURES if name not in disabled]
+
+
+def _offered(allowed: list[str]) -> list[Target]:
+    found: list[Target] = []
+    cause = "no driver lists one"
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        platforms, cause = [], first_line(error)
+    for platform in platforms:
+        try:
+            found += [_target(device, allowed) for device in platform.get_devices() if _is_usable(device)]
+        except cl.Error as error:
+            cause = first_line(error)
+    if not found:
+        raise DeviceUnavailable(
+            f"no OpenCL device was found ({cause}); install the GPU's OpenCL driver, or set OCL_ICD_VENDORS to the "
+            "folder with its .icd file"
+        )
+    return found
+
+
+def _is_usable(device: cl.Device) -> bool:
+    general = device.type & (cl.device_type.GPU | cl.device_type.CPU)
+    return bool(general and device.available and device.compiler_available and device.endian_little)
+
+
+def _target(device: cl.Device, allowed: list[str]) -> Target:
+    extensions = device.extensions.split()
+    # OpenCL 3 has subgroups as an option of its core, which need not be listed.
+    if device.version.startswith("OpenCL 3") and device.max_num_sub_groups:
+        extensions.append(FEATURES["subgroups"])
+    return Target(
+        device,
+        device.name.strip(),
+        device.driver_version.strip(),
+        bool(device.type & cl.device_type.GPU),
+        tuple(name for name in allowed if FEATURES[name] in extensions),
+        device.global_mem_size,
+        device.max_mem_alloc_size,
+    )

@@ -1,0 +1,10 @@
+// Copies the listed rows to consecutive ones, or back. An item for each word of each row.
+kernel void pick_rows(global const int* list, int first, global uint* spread, global uint* packed, int back) {
+  const size_t word = get_global_id(0), words = get_global_size(0), row = get_global_id(1);
+  global uint *there = spread + list[first + row] * words + word, *here = packed + row * words + word;
+  if (back) {
+    *there = *here;
+  } else {
+    *here = *there;
+  }
+}

@@ -1,0 +1,103 @@
+"""Chooses the products' shapes by trying them, once for each device and driver."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterable
+from itertools import product, takewhile
+from math import inf
+
+import numpy as np
+import pyopencl as cl
+
+from tilefill.backends.opencl.driver import Queue, Target, first_line, source
+from tilefill.backends.opencl.products import Gemm, Gemv, Norm, Tuning, multiply, operands, upload
+from tilefill.errors import DeviceUnavailable, TilefillError
+from tilefill.files import cache_root, read_json, write_atomically
+from tilefill.tiles.formats import FORMATS, TILE
+from tilefill.tiles.layout import Tensor, pack_quantized, unpack
+from tilefill.tiles.quantize import Quantized
+
+_OUTPUTS, _INPUTS, _ROWS, _REPEATS = 2048, 1024, 64, 3
+_FEW_ROWS = (2, 4, 8, 16)
+_TOLERANCE = 2e-2
+
+
+def candidates(target: Target) -> tuple[list[Gemm], list[Gemv]]:
+    """A CPU's driver compiles again for each size of work-group, so it gets few."""
+    if not target.is_gpu:
+        return [Gemm(16, 8, 2, 4), Gemm(16, 4, 2, 4), Gemm(8, 4, 4, 4)], [Gemv(16, 2), Gemv(8, 2)]
+    tiles, groups = [(4, 4), (4, 8), (8, 4)], [(8, 4), (8, 8), (32, 2), (16, 8)]
+    gemms = [Gemm(*tile, *group) for tile, group in product(tiles, groups)]
+    return gemms, [Gemv(lanes, splits) for lanes, splits in product((4, 8), (4, 8, 16, 32))]
+
+
+def tuned(target: Target) -> Tuning:
+    identity = target.name, target.build, source("gemm.cl"), source("gemv.cl")
+    path = cache_root() / "opencl" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    with contextlib.suppress(TilefillError):
+        stored = json.dumps(read_json(path))
+        for choice in product(*candidates(target), (1, *_FEW_ROWS)):
+            if _as_json(Tuning(*choice)) == stored:
+                return Tuning(*choice)
+    tuning = _search(target)
+    with contextlib.suppress(TilefillError):
+        write_atomically(path, _as_json(tuning))
+    return tuning
+
+
+def _as_json(tuning: Tuning) -> str:
+    return json.dumps(tuning._asdict())
+
+
+def _search(target: Target) -> Tuning:
+    trial, (gemms, gemvs) = _Trial(target), candidates(target)
+    gemm = trial.fastest((Tuning(each, gemvs[0], 0) for each in gemms), _ROWS).gemm
+    gemv = trial.fastest((Tuning(gemm, each, 1) for each in gemvs), 1).gemv
+
+    def gemv_wins(rows: int) -> bool:
+        return trial.seconds(Tuning(gemm, gemv, rows), rows) < trial.seconds(Tuning(gemm, gemv, 0), rows)
+
+    return Tuning(gemm, gemv, max(takewhile(gemv_wins, _FEW_ROWS), default=1))
+
+
+class _Trial:
+    """A product of 4-bit weights, with its right answer."""
+
+    def __init__(self, target: Target) -> None:
+        rng, format = np.random.default_rng(0), FORMATS["q4"]
+        scales = rng.uniform(0.01, 0.02, (_OUTPUTS, _INPUTS // TILE)).astype(np.float32)
+        codes = rng.integers(16, size=(_OUTPUTS, _INPUTS), dtype=np.uint8)
+        tensor = Tensor(pack_quantized(Quantized(codes, scales, 0 * scales), format), format, codes.shape)
+        x = rng.standard_normal((_ROWS, _INPUTS), np.float32)
+        self._queue = queue = Queue(target)
+        self._matrix, self._input, self._expected = upload(queue, [tensor]), queue.constant(x), x @ unpack(tensor).T
+        self._fault = ""
+
+    def fastest(self, tunings: Iterable[Tuning], rows: int) -> Tuning:
+        seconds, tuning = min((self.seconds(tuning, rows), tuning) for tuning in tunings)
+        if seconds == inf:
+            raise DeviceUnavailable(
+                f"no matrix kernel works on {self._queue.target.name} ({self._fault}); update the driver, set "
+                "TILEFILL_OPENCL_DISABLE=fp16,subgroups,dot, or use device='cpu'"
+            )
+        return tuning
+
+    def seconds(self, tuning: Tuning, rows: int) -> float:
+        """Infinite for a shape that the driver refuses or gets wrong."""
+        queue, expected, events = self._queue, self._expected[:rows].reshape(-1), []
+        try:
+            output = queue.zeros(expected.nbytes)
+            prepared = operands(queue, self._input, range(rows), Norm(), self._matrix)
+            for _ in range(_REPEATS):
+                multiply(queue, tuning, self._matrix, prepared, output)
+                events.append(queue.latest)
+            actual = queue.download(output, len(expected))
+        except cl.Error as error:
+            self._fault = first_line(error)
+            return inf
+        with np.errstate(all="ignore"):
+            if not np.linalg.norm(actual - expected) < _TOLERANCE * np.linalg.norm(expected):
+                self._fault = "its numbers are wrong"
+                return inf
+        return 1e-9 * min(event.profile.end - event.profile.start for event in events)

@@ -90,6 +90,15 @@ def uses_of(graph: Graph) -> list[Use]:
     return uses
 
 
+def consecutive_groups(sizes: Sequence[int], limit: int) -> list[range]:
+    """The fewest runs that each hold at most `limit` bytes. Anything larger than that stands alone."""
+    groups: list[range] = []
+    for index in range(len(sizes)):
+        joins = bool(groups) and sum(sizes[groups[-1].start : index + 1]) <= limit
+        groups.append(range(groups.pop().start if joins else index, index + 1))
+    return groups
+
+
 class Planner:
     def __init__(self, uses: Sequence[Use], sizes: Mapping[str, int]) -> None:
         self._uses = uses

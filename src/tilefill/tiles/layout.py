@@ -81,12 +81,16 @@ def unpack(tensor: Tensor) -> Floats:
     data, format, shape = tensor
     if len(shape) == 1:
         return data.view("<f4")
-    outputs, inputs = shape
+    if format.is_integer:
+        return dequantize(unpack_quantized(tensor), format)
+    elements = data.view(f"<f{format.bits // 8}").reshape(-1, shape[1] // TILE, TILE, TILE)
+    return _from_tiles(elements, shape[0]).astype(np.float32, copy=False)
+
+
+def unpack_quantized(tensor: Tensor) -> Quantized:
+    data, format, (outputs, inputs) = tensor
     tiles = data.reshape(-1, inputs // TILE, format.tile_bytes)
     grid = tiles.shape[:2]
-    if not format.is_integer:
-        elements = tiles.view(f"<f{format.bits // 8}").reshape(*grid, TILE, TILE)
-        return _from_tiles(elements, outputs).astype(np.float32, copy=False)
     planes = tiles[..., : format.code_bytes].view("<u4").reshape(*grid, format.bits, TILE)
     quads = np.zeros((*grid, _QUADS, TILE), "<u4")
     for low, width in _fields(format.bits):
@@ -95,4 +99,4 @@ def unpack(tensor: Tensor) -> Floats:
     halves = tiles[..., format.code_bytes :].view("<f2").reshape(*grid, -1, TILE).astype(np.float32)
     scales = _from_tiles(halves[:, :, : TILE // format.group], outputs)
     minimums = _from_tiles(halves[:, :, 1:], outputs) if format.has_minimum else np.zeros_like(scales)
-    return dequantize(Quantized(_from_tiles(quads, outputs).view(np.uint8), scales, minimums), format)
+    return Quantized(_from_tiles(quads, outputs).view(np.uint8), scales, minimums)

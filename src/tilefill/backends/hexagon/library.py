@@ -1,0 +1,135 @@
+"""Every call into onnxruntime and Qualcomm's provider. Their failures leave here as refusals."""
+
+import contextlib
+import ctypes
+import os
+import sys
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilefill.backends.accelerator import Halves
+from tilefill.errors import DeviceUnavailable
+
+Session = Any
+_ONLY_FATAL = 4
+_OPENING = threading.Lock()
+"""Graphs that share weights find each other through the provider's global state."""
+
+
+@contextlib.contextmanager
+def _refusing(action: str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # the library's exceptions have no common base
+        raise DeviceUnavailable(
+            f"the Hexagon library could not {action} ({str(error).strip()[-300:]}); see docs/devices.md, or use the CPU"
+        ) from error
+
+
+@contextlib.contextmanager
+def _without_standard_output() -> Iterator[None]:
+    flush = ctypes.CDLL(None).fflush
+    sys.stdout.flush()
+    flush(None)
+    kept = os.dup(1)
+    try:
+        with Path(os.devnull).open("wb") as nowhere:
+            os.dup2(nowhere.fileno(), 1)
+        yield
+    finally:
+        flush(None)
+        os.dup2(kept, 1)
+        os.close(kept)
+
+
+def sharing(index: int, count: int) -> dict[str, str]:
+    """The settings for one of several graphs whose weights are in one binary."""
+    return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(index == count - 1))}
+
+
+class Library:
+    def __init__(self) -> None:
+        os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+        import onnxruntime
+        import onnxruntime_qnn as qnn
+
+        onnxruntime.disable_telemetry_events()
+        onnxruntime.set_default_logger_severity(_ONLY_FATAL)
+        self._runtime, self._backend_path = onnxruntime, qnn.get_qnn_htp_path()
+        # It prints a line whenever it is loaded. This handle keeps it loaded.
+        with _without_standard_output():
+            self._backend = ctypes.CDLL(self._backend_path)
+        if not self._devices(qnn.EP_NAME):
+            onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
+        # A Snapdragon lists its GPU and CPU under this provider too.
+        self._device, *_ = sorted(self._devices(qnn.EP_NAME), key=lambda each: each.device.type.name != "NPU")
+        self._shared_memory = shared = self._device.memory_info(onnxruntime.OrtDeviceMemoryType.HOST_ACCESSIBLE)
+        place = (int(shared.device_mem_type), shared.device_vendor_id, shared.device_id) if shared else (0, 0, 0)
+        device_type = onnxruntime.capi.onnxruntime_pybind11_state.OrtDevice
+        self._place = device_type(device_type.cpu(), *place)
+
+    def zeros(self, shape: Sequence[int]) -> Halves:
+        """For graphs to read and write in place: memory shared with the NPU, where the provider offers that."""
+        if self._shared_memory is None:
+            return np.zeros(shape, np.float16)
+        with _refusing("allocate shared memory"):
+            value = self._runtime.OrtValue.ortvalue_from_shape_and_type(
+                shape, np.float16, memory_info=self._shared_memory
+            )
+            array: Halves = value.numpy()
+        array.fill(0)
+        return array
+
+    def compile(self, model: bytes, soc: str, target: Path, settings: Mapping[str, str], report: bool) -> None:
+        """Writes `target`, and the binary that it names. The report lands in the current folder."""
+        saving = {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": str(target)}
+        options = {"profiling_level": "optrace", "profiling_file_path": "profile.csv"} if report else {}
+        with _refusing(f"compile {target.stem} for {soc}"):
+            self._session(model, saving | dict(settings), options | {"soc_model": soc})
+
+    def open(self, paths: Sequence[Path], soc: str, shared: bool) -> list[Session]:
+        """The first session of a shared binary holds the weights, so it must be the last to go."""
+        options = {"soc_model": soc, "htp_performance_mode": "burst"}
+        if self._shared_memory:
+            options["enable_htp_shared_memory_allocator"] = "1"
+        with _OPENING, _refusing(f"open the binaries in {paths[0].parent}"):
+            return [
+                self._session(str(path), sharing(index, len(paths)) if shared else {}, options)
+                for index, path in enumerate(paths)
+            ]
+
+    def run(self, session: Session, inputs: Mapping[str, Halves], outputs: Mapping[str, Halves]) -> None:
+        """The arrays come from `zeros`, and are bound by address."""
+        with _refusing("run a graph"):
+            binding = session.io_binding()
+            native = binding._iobinding  # the wrapper cannot say that an address is in shared memory
+            for bind, arrays in ((native.bind_input, inputs), (native.bind_output, outputs)):
+                for name, array in arrays.items():
+                    bind(name, self._place, np.float16, array.shape, array.ctypes.data)
+            session.run_with_iobinding(binding)
+
+    def _devices(self, provider: str) -> list[Any]:
+        return [device for device in self._runtime.get_ep_devices() if device.ep_name == provider]
+
+    def _session(self, model: bytes | str, settings: Mapping[str, str], options: Mapping[str, str]) -> Session:
+        chosen = self._runtime.SessionOptions()
+        chosen.log_severity_level = _ONLY_FATAL
+        chosen.intra_op_num_threads = 1  # each session would otherwise start a pool that has nothing to do
+        for key, value in {"session.disable_cpu_ep_fallback": "1", **settings}.items():
+            chosen.add_session_config_entry(key, value)
+        fixed = {"backend_path": self._backend_path, "offload_graph_io_quantization": "0"}
+        chosen.add_provider_for_devices([self._device], fixed | dict(options))
+        return self._runtime.InferenceSession(model, sess_options=chosen, enable_fallback=False)
+
+
+@cache
+def library() -> Library:
+    with _refusing("start"):
+        return Library()

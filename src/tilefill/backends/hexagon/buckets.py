@@ -10,6 +10,11 @@ DEFAULT_ROWS = (8, 32, 64, 128)
 _CONTEXTS = (128, *(512 << doublings for doublings in range(12)))
 
 
+def with_scratch(context: int) -> int:
+    """The most slots that a sequence can use."""
+    return (pages_for(context) + SPARE_PAGES) * PAGE_SLOTS
+
+
 class Bucket(NamedTuple):
     rows: int
     context: int
@@ -28,7 +33,7 @@ class Buckets:
 
     def reaching(self, context: int) -> "Buckets":
         """With larger contexts added, until a sequence of this length fits with its scratch slots."""
-        largest, top = max(self.contexts, default=0), (pages_for(context) + SPARE_PAGES) * PAGE_SLOTS
+        largest, top = max(self.contexts, default=0), with_scratch(context)
         # One that is just under the top would save little and cost a compilation.
         added = [size for size in _CONTEXTS if 1.5 * size <= top] + [top]
         return Buckets(self.rows, self.contexts + tuple(size for size in added if size > largest))

@@ -91,8 +91,10 @@ class Library:
         """Writes `target`, and the binary that it names. The report lands in the current folder."""
         saving = {"ep.context_enable": "1", "ep.context_embed_mode": "0", "ep.context_file_path": str(target)}
         options = {"profiling_level": "optrace", "profiling_file_path": "profile.csv"} if report else {}
+        # At lower levels a large layer's weights are expanded too early, and make a round trip through DRAM.
+        options |= {"soc_model": soc, "htp_graph_finalization_optimization_mode": "3"}
         with _refusing(f"compile {target.stem} for {soc}"):
-            self._session(model, saving | dict(settings), options | {"soc_model": soc})
+            self._session(model, saving | dict(settings), options)
 
     def open(self, paths: Sequence[Path], soc: str, shared: bool) -> list[Session]:
         """The first session of a shared binary holds the weights, so it must be the last to go."""

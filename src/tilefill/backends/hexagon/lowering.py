@@ -28,6 +28,8 @@ class _Lowering:
     def __init__(self, spec: ModelSpec, stage: Stage, bucket: Bucket, tensors: Mapping[str, Tensor]) -> None:
         self._spec, self._stage, self._bucket, self._tensors = spec, stage, bucket, tensors
         self._shapes = port_shapes(spec, bucket)
+        # The provider names a graph after its values' names, and the graphs in one binary must differ.
+        self._prefix = f"s{stage.number}_r{bucket.rows}_c{bucket.context}"
         opsets = [helper.make_opsetid("", 23), helper.make_opsetid(_CONTRIB, 1)]
         self._model = helper.make_model(helper.make_graph([], "stage", [], []), opset_imports=opsets, ir_version=11)
         self._graph = self._model.graph
@@ -127,11 +129,11 @@ class _Lowering:
 
     def _constant(self, array: NDArray[Any], name: str = "") -> str:
         """Buckets share the weights that have the same name."""
-        name = name or f"constant_{self._stage.number}_{len(self._graph.initializer)}"
+        name = name or f"{self._prefix}_constant_{len(self._graph.initializer)}"
         self._graph.initializer.append(numpy_helper.from_array(array, name))
         return name
 
     def _node(self, kind: str, *inputs: str, output: str = "", **attributes: Any) -> str:
-        output = output or f"{kind}_{self._stage.number}_{len(self._graph.node)}"
+        output = output or f"{self._prefix}_{kind}_{len(self._graph.node)}"
         self._graph.node.append(helper.make_node(kind, inputs, [output], f"{output}_node", **attributes))
         return output

@@ -1,0 +1,113 @@
+"""Finding OpenCL devices, tuning for them, and what is said when their drivers fail."""
+
+import os
+import subprocess
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+from support import require_accelerator
+
+from tilefill.backends.opencl import find
+from tilefill.errors import DeviceUnavailable, InvalidOption, OutOfMemory
+
+cl = pytest.importorskip("pyopencl")
+
+from tilefill.backends.opencl import discovery, driver, tuning  # noqa: E402
+
+
+@pytest.fixture
+def target():
+    require_accelerator("opencl")
+    return discovery.targets()[0]
+
+
+def platform(name, kind, extensions=""):
+    device = mock.Mock(type=kind, extensions=extensions, version="OpenCL 2.0", driver_version="7")
+    device.name = name
+    return SimpleNamespace(get_devices=lambda: [device])
+
+
+@pytest.fixture
+def platforms(monkeypatch):
+    broken = SimpleNamespace(get_devices=mock.Mock(side_effect=cl.RuntimeError("the stub does not open")))
+    gpu = platform("Adreno 750", cl.device_type.GPU, "cl_khr_fp16 cl_khr_subgroups")
+    listed = [broken, platform("Cortex", cl.device_type.CPU), gpu]
+    monkeypatch.setattr(cl, "get_platforms", lambda: listed)
+    monkeypatch.delenv("TILEFILL_OPENCL_DEVICE", raising=False)
+    monkeypatch.delenv("TILEFILL_OPENCL_DISABLE", raising=False)
+    return listed
+
+
+def test_gpus_come_first_and_a_broken_platform_hides_nothing(platforms):
+    assert [(each.name, each.kind) for each in find()] == [("Adreno 750", "gpu"), ("Cortex", "cpu")]
+    del platforms[1:]
+    with pytest.raises(DeviceUnavailable, match=r"the stub does not open.*install"):
+        find()
+
+
+@pytest.mark.parametrize(("wanted", "name"), [("0", "Adreno 750"), ("1", "Cortex"), ("cORT", "Cortex")])
+def test_a_device_is_picked_by_index_or_name(platforms, monkeypatch, wanted, name):
+    monkeypatch.setenv("TILEFILL_OPENCL_DEVICE", wanted)
+    assert [each.name for each in find()] == [name]
+    monkeypatch.setenv("TILEFILL_OPENCL_DEVICE", "mali")
+    with pytest.raises(DeviceUnavailable, match=r"0 \(Adreno 750\), 1 \(Cortex\)"):
+        find()
+
+
+def test_features_can_be_switched_off(platforms, monkeypatch):
+    assert find()[0].driver == "7 (fp16+subgroups)"
+    monkeypatch.setenv("TILEFILL_OPENCL_DISABLE", "dot, FP16")
+    assert find()[0].driver == "7 (subgroups)"
+    monkeypatch.setenv("TILEFILL_OPENCL_DISABLE", "fp61")
+    with pytest.raises(InvalidOption, match="fp61"):
+        find()
+
+
+@pytest.mark.parametrize(
+    ("before", "remedy"), [("sys.modules['pyopencl'] = None", "tilefill[opencl]"), ("", "OCL_ICD_VENDORS")]
+)
+def test_missing_parts_are_named(tmp_path, before, remedy):
+    script = f"import sys, tilefill.backends.opencl as it\nassert 'pyopencl' not in sys.modules\n{before}\nit.find()"
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": ""}
+    errors = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True).stderr
+    assert "DeviceUnavailable" in (last := errors.splitlines()[-1]) and remedy in last
+
+
+def test_driver_failures_become_refusals(target):
+    queue = driver.Queue(target)
+    with pytest.raises(DeviceUnavailable, match=r"BUILD_PROGRAM_FAILURE.*TILEFILL_OPENCL_DISABLE"), driver.refusing():
+        queue.compile("kernel void broken() { undeclared(1) }", "broken", ())
+    with pytest.raises(OutOfMemory), driver.refusing():
+        queue.zeros(1 << 50)
+        queue.commands.finish()
+
+
+def test_tuning_is_kept_and_its_cache_is_disposable(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEFILL_CACHE", str(tmp_path))
+    gemms, gemvs = tuning.candidates(target)
+    choice = tuning.Tuning(gemms[-1], gemvs[-1], 4)
+    monkeypatch.setattr(tuning, "_search", search := mock.Mock(return_value=choice))
+    assert tuning.tuned(target) == tuning.tuned(target) == choice and search.call_count == 1
+    (path,) = tmp_path.glob("opencl/*")
+    for searches, damage in enumerate(["", "[]", path.read_text().replace("4}", "-1}")], 2):
+        path.write_text(damage)
+        assert tuning.tuned(target) == choice and search.call_count == searches
+    assert tuning.tuned(target._replace(driver="newer")) == choice and search.call_count == 5
+    monkeypatch.setenv("TILEFILL_CACHE", str(path))  # a file, so nothing can be written under it
+    assert tuning.tuned(target) == choice
+
+
+def test_tuning_never_chooses_wrong_numbers(target, tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEFILL_CACHE", str(tmp_path))
+    multiply, sound = tuning.multiply, [tuning.candidates(target)[0][-1]]
+
+    def faulty(queue, shapes, *arguments):
+        if shapes.gemm in sound:
+            multiply(queue, shapes, *arguments)
+
+    monkeypatch.setattr(tuning, "multiply", faulty)
+    assert tuning.tuned(target).gemm == sound.pop()
+    with pytest.raises(DeviceUnavailable, match="its numbers are wrong"):
+        tuning.tuned(target._replace(driver="newer"))

@@ -86,6 +86,8 @@ class Recipe:
                 job = Job(self.packed.spec, stage, bucket, tensors, self.soc, target, settings, self.report)
                 traffic[name] = compiler.compile(job, timeout)
                 advance(1)
+            if shared:
+                compiler.stop()  # it has held all these graphs at once, and the next group starts with that memory free
             files = {path.name: _fingerprint(path, settle=True) for path in sorted(scratch.iterdir())}
             stages = [self.stages[0].number, self.stages[-1].number + 1]
             write_record(scratch / _RECORD, {"stages": stages, "shared": shared, "graphs": traffic, "files": files})

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import os
-import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
@@ -17,6 +16,7 @@ from tilefill.errors import DeviceUnavailable
 
 Session = Any
 _ONLY_FATAL = 4
+_STARTING = threading.Lock()
 _OPENING = threading.Lock()
 """Graphs that share weights find each other through the provider's global state."""
 
@@ -36,7 +36,6 @@ def _refusing(action: str) -> Iterator[None]:
 @contextlib.contextmanager
 def _without_standard_output() -> Iterator[None]:
     flush = ctypes.CDLL(None).fflush
-    sys.stdout.flush()
     flush(None)
     kept = os.dup(1)
     try:
@@ -131,7 +130,9 @@ class Library:
         return self._runtime.InferenceSession(model, sess_options=chosen, enable_fallback=False)
 
 
-@cache
+_started = cache(Library)
+
+
 def library() -> Library:
-    with _refusing("start"):
-        return Library()
+    with _STARTING, _refusing("start"):
+        return _started()

@@ -48,7 +48,8 @@ class OpenGroups:
         while sum(image.size for image in {*self._open, *wanted}) > room:
             self._thread.submit(_close, self._open.pop(next(spare)))
         for image in wanted:
-            self._open[image] = self._open.pop(image, None) or self._thread.submit(_Opened, image, self._soc)
+            is_open = image in self._open
+            self._open[image] = self._open.pop(image) if is_open else self._thread.submit(_Opened, image, self._soc)
 
 
 def _close(opening: Future[_Opened]) -> None:

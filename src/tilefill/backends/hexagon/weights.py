@@ -34,7 +34,7 @@ def to_blocks(tensor: Tensor) -> Blocks:
         codes, scales, _ = unpack_quantized(tensor)
     bits = _bits(format)
     if bits == 4:
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+        codes = codes[:, ::2] | codes[:, 1::2] << np.uint8(4)
     elif format.has_table:
         codes = (np.array(CODE_TABLE) + _WIDE.zero).astype(np.uint8)[codes]
     else:

@@ -49,7 +49,8 @@ class Window:
     def columns(self, table: Sequence[int]) -> NDArray[np.intp]:
         """Of each slot of these pages, which are held."""
         starts = np.array([self._frames[page] for page in table]) * PAGE_SLOTS
-        return np.add.outer(starts, np.arange(PAGE_SLOTS)).ravel()
+        columns: NDArray[np.intp] = np.add.outer(starts, np.arange(PAGE_SLOTS)).ravel()
+        return columns
 
     def inputs(self, layer: int, context: int) -> dict[str, Halves]:
         keys, values = self._buffers[layer][:, None, -context:]

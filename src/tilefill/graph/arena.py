@@ -49,7 +49,7 @@ def activation_arena(graph: Graph) -> Arena:
     for index, op in enumerate(graph.ops):
         reads, writes = buffers_used(op)
         for name in reads:
-            alive[name].update(range(written[name], index + 1))
+            alive[name].update(range(written.get(name, 0), index + 1))
         for name in writes:
             written[name] = index
             alive[name].add(index)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -84,8 +83,11 @@ def _rows_of(batch: Batch, rows: Sequence[int]) -> Batch:
         return batch
     numbers = {row: number for number, row in enumerate(rows)}
     tables = {old: new for new, old in enumerate(dict.fromkeys(batch.sequences[row] for row in rows))}
-    return replace(
-        Batch(*([each[row] for row in rows] for each in (batch.tokens, batch.positions, batch.slots, batch.visible))),
+    return Batch(
+        tokens=[batch.tokens[row] for row in rows],
+        positions=[batch.positions[row] for row in rows],
+        slots=[batch.slots[row] for row in rows],
+        visible=[batch.visible[row] for row in rows],
         sequences=[tables[batch.sequences[row]] for row in rows],
         tables=[batch.tables[sequence] for sequence in tables],
         substitutes=[(numbers[row], slot, stand_in) for row, slot, stand_in in batch.substitutes if row in numbers],

@@ -62,7 +62,10 @@ class CostTable:
 
     @classmethod
     def load(cls, path: Path) -> "CostTable":
-        fields = read_json(path, error=InvalidOption)
+        return cls.from_json(read_json(path, error=InvalidOption), path)
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any], path: Path) -> "CostTable":
         if problem := _problem(fields):
             raise InvalidOption(f"{path}: {problem}; `tilefill info MODEL --save-profile FILE` writes a sound table")
         body, head, context = (tuple(fields.get(name, [0.0] * len(fields["rows"]))) for name in _COLUMNS)

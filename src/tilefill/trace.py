@@ -1,4 +1,4 @@
-"""The record of a run: JSON Lines, a header and then one line for each pass or delivery. See docs/formats.md."""
+"""The record of a run: JSON Lines, a header and then one line for each pass or delivery. See docs/trace.md."""
 
 import json
 from pathlib import Path
@@ -6,13 +6,13 @@ from typing import Any
 
 from tilefill.errors import InvalidOption, TilefillError
 
-_FORMAT = "tilefill-trace"
+FORMAT, VERSION = "tilefill-trace", 1
 
 
 def _may_replace(path: Path) -> bool:
     with path.open("rb") as file:
         opening = file.read(64)
-    return not opening or _FORMAT.encode() in opening
+    return not opening or FORMAT.encode() in opening
 
 
 class TraceWriter:
@@ -24,7 +24,7 @@ class TraceWriter:
         except OSError as error:
             raise InvalidOption(f"cannot write the trace {path}: {error.strerror}; choose another path") from None
         self._path, self._length = path, 0
-        self.write({"format": _FORMAT, "version": 1, **header})
+        self.write({"format": FORMAT, "version": VERSION, **header})
 
     def write(self, record: dict[str, Any]) -> None:
         """Append a whole line or nothing, so that an interrupted run leaves a trace that still opens."""

@@ -1,0 +1,129 @@
+"""Reads a trace back, checked, for a hardware model to price. See docs/trace.md."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tilefill import trace
+from tilefill.cost import CostTable
+from tilefill.errors import CorruptFile, InvalidOption, UnsupportedModel
+from tilefill.files import parse_json, read_text
+from tilefill.graph.spec import ModelSpec
+from tilefill.progress import notice
+
+_ROW_FIELDS = ("tokens", "positions", "slots", "visible")
+
+
+class TracedStep(NamedTuple):
+    request: int
+    sequence: int
+    tokens: list[int]
+    positions: list[int]
+    slots: list[int]
+    visible: list[int]
+    substitutes: list[list[int]]
+    edits: list[list[Any]]
+    queried: list[int]
+    chosen: list[int]
+    confidence: list[float | None]
+
+
+class TracedPass(NamedTuple):
+    seconds: float
+    steps: list[TracedStep]
+
+
+class Delivery(NamedTuple):
+    request: int
+    emitted: list[int]
+
+
+@dataclass(frozen=True)
+class Trace:
+    model: str
+    spec: ModelSpec
+    quant: str
+    kv: str
+    cost: CostTable
+    """What the run was planned with."""
+    events: list[TracedPass | Delivery]
+
+    @property
+    def passes(self) -> list[TracedPass]:
+        return [event for event in self.events if isinstance(event, TracedPass)]
+
+    def answers(self) -> dict[int, list[int]]:
+        """Each request's tokens, up to its first stop token."""
+        emitted: dict[int, list[int]] = {}
+        for event in self.events:
+            if isinstance(event, Delivery):
+                emitted.setdefault(event.request, []).extend(event.emitted)
+        stops = self.spec.stop_tokens
+        return {
+            request: tokens[: next((at for at, token in enumerate(tokens) if token in stops), None)]
+            for request, tokens in emitted.items()
+        }
+
+
+def read_trace(path: Path) -> Trace:
+    records = _records(path)
+    _, header = next(records, (0, {}))
+    if not isinstance(header, dict) or header.get("format") != trace.FORMAT:
+        raise InvalidOption(f"{path} is not a trace; record one with `tilefill run MODEL --trace FILE`")
+    if header.get("version") != trace.VERSION:
+        raise UnsupportedModel(
+            f"{path} has trace version {header.get('version')!r:.40}, which is not known; upgrade tilefill"
+        )
+    line, events = 1, list[TracedPass | Delivery]()
+    try:
+        spec, cost = ModelSpec.from_json(header["spec"]), CostTable.from_json(header["cost"], path)
+        model, quant, kv = (str(header[key]) for key in ("model", "quant", "kv"))
+        _require(_are_counts([spec.layers, spec.width, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab], low=1))
+        _require(_are_counts([spec.ffn_width]) and _are_counts(list(spec.stop_tokens)))
+        for line, record in records:  # noqa: B007 (a refusal names the line)
+            events.append(_event(record))
+    except (KeyError, TypeError, ValueError, AttributeError):
+        raise CorruptFile(f"{path}, line {line}: a field is missing or wrong; record the trace again") from None
+    if not any(isinstance(event, TracedPass) for event in events):
+        raise InvalidOption(f"{path} holds no passes; record a run that answers a prompt")
+    return Trace(model, spec, quant, kv, cost, events)
+
+
+def _records(path: Path) -> Iterator[tuple[int, Any]]:
+    lines = read_text(path).split("\n")
+    for number, line in enumerate(lines, 1):
+        try:
+            if line.strip():
+                yield number, parse_json(line, f"{path}, record {number}")
+        except CorruptFile:
+            if number == 1:
+                return
+            if number < len(lines):
+                raise CorruptFile(f"{path}, line {number}: not valid JSON; record the trace again") from None
+            notice(f"{path} ends inside line {number}, which is left out.")
+
+
+def _event(record: dict[str, Any]) -> TracedPass | Delivery:
+    if "emitted" in record:
+        _require(_are_counts([record["request"]]) and _are_counts(record["emitted"]))
+        return Delivery(record["request"], record["emitted"])
+    steps = [TracedStep(*(step[name] for name in TracedStep._fields)) for step in record["steps"]]
+    for step in steps:
+        columns = [getattr(step, name) for name in _ROW_FIELDS]
+        _require(all(map(_are_counts, [*columns, step.queried, step.chosen, [step.request, step.sequence]])))
+        _require(all(0 < len(column) == len(step.tokens) for column in columns))
+        _require(len(step.queried) == len(step.chosen) == len(step.confidence))
+        _require(all(_are_counts(entry) and len(entry) == 3 for entry in step.substitutes))
+        _require(all(row < len(step.tokens) for row in (*step.queried, *(entry[0] for entry in step.substitutes))))
+    _require(bool(steps) and 0 <= record["seconds"] < 1e9)
+    return TracedPass(float(record["seconds"]), steps)
+
+
+def _are_counts(values: Any, low: int = 0) -> bool:
+    return isinstance(values, list) and all(type(value) is int and low <= value < 1 << 31 for value in values)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise ValueError

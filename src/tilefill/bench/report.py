@@ -1,12 +1,10 @@
 """A bench report as text."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tilefill.progress import size_text
-
-Row = dict[str, Any]
-Columns = dict[str, Callable[[Row], str]]
+from tilefill.tables import Columns, table_lines
 
 _TEST_COLUMNS: Columns = {
     "test": lambda row: row["test"] + (f" @ {row['depth']}" if row.get("depth") else ""),
@@ -27,13 +25,6 @@ _OP_COLUMNS: Columns = {
     "GOP/s": lambda op: f"{op['operations'] / op['seconds'] / 1e9:.0f}",
     "bound by": lambda op: op.get("bound", ""),
 }
-
-
-def _table(columns: Columns, rows: list[Row]) -> Iterator[str]:
-    cells = [[title, *map(render, rows)] for title, render in columns.items() if any(map(render, rows))]
-    for first, *rest in zip(*cells, strict=True):
-        aligned = (cell.rjust(max(map(len, column))) for cell, column in zip(rest, cells[1:], strict=True))
-        yield "  ".join([first.ljust(max(map(len, cells[0]))), *aligned]).rstrip()
 
 
 def _milliseconds(seconds: float | None) -> str:
@@ -58,7 +49,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if peer := results[0].get("peer"):
         yield f"Peer: llama.cpp {peer['build']}, {size_text(peer['weight_bytes'])} of {peer['weights']} weights"
     yield ""
-    yield from _table(_TEST_COLUMNS, results)
+    yield from table_lines(_TEST_COLUMNS, results)
     yield ""
     if (last := results[-1])["test"] == "gen":
         yield (
@@ -73,4 +64,4 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     for result in results:
         if "ops" in result:
             yield f"\nOne pass of {result['test']}, all layers"
-            yield from _table(_OP_COLUMNS, result["ops"])
+            yield from table_lines(_OP_COLUMNS, result["ops"])

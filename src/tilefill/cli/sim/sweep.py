@@ -113,12 +113,20 @@ def _draw(report: Report, path: Path) -> None:
         lines.setdefault(", ".join(f"{key} {row.get(key)}" for key in swept if key != along), []).append(row)
     numeric = isinstance(values[along][0], int | float)
     figure = new_figure(f"{report.title} (simulated)", 4.5 * len(report.plotted), 4)
-    for axes, (label, keys) in zip(figure.subplots(1, len(report.plotted), squeeze=False)[0], report.plotted.items(), strict=True):
+    for axes, (label, keys) in zip(
+        figure.subplots(1, len(report.plotted), squeeze=False)[0], report.plotted.items(), strict=True
+    ):
         for (name, members), key in product(lines.items(), keys):
-            points = [(row[along] if numeric else _literal(row.get(along)), row[key]) for row in members if row.get(key) is not None]
+            points = [
+                (row[along] if numeric else _literal(row.get(along)), row[key])
+                for row in members
+                if row.get(key) is not None
+            ]
             if points:
                 legend = _literal(", ".join(filter(None, (key.partition(".")[0] * (len(keys) > 1), name))))
-                axes.plot(*zip(*(sorted(points) if numeric else points), strict=True), "o-" if numeric else "o", label=legend)
+                axes.plot(
+                    *zip(*(sorted(points) if numeric else points), strict=True), "o-" if numeric else "o", label=legend
+                )
         if numeric and 0 < 8 * min(values[along]) <= max(values[along]):
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:g}")

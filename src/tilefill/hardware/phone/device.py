@@ -1,0 +1,166 @@
+"""The time and energy of a pass."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from tilefill.cost import CostTable
+from tilefill.errors import OutOfMemory
+from tilefill.graph.arena import activation_arena
+from tilefill.graph.ops import lower
+from tilefill.graph.residency import Planner, Residency, uses_of
+from tilefill.graph.spec import ModelSpec
+from tilefill.hardware.phone.products import Product, Rows, Work, products_of, work_of
+from tilefill.hardware.phone.profile import PhoneProfile, Weights
+from tilefill.progress import size_text
+
+_TABLE_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
+_TABLE_CONTEXT = 1024
+_ACTIVATION_BYTES = 2
+
+
+class OpCost(NamedTuple):
+    """Of every product of one kind in a pass."""
+
+    name: str
+    repeats: int
+    shape: tuple[int, int, int]
+    """M, K and N, before they are padded to tiles."""
+    seconds: float
+    terms: Mapping[str, float]
+    """Seconds on the matrix unit, on the vector unit, reading memory, and in overhead. Some may overlap."""
+    useful_seconds: float
+    """The matrix unit's time, less padding."""
+
+    @property
+    def bound(self) -> str:
+        return max(self.terms, key=self.terms.__getitem__)
+
+
+class PassCost(NamedTuple):
+    seconds: float
+    joules: float
+    stall_seconds: float
+    """Spent waiting for staged weights."""
+    ops: list[OpCost]
+
+
+class Phone:
+    """A model on one unit of a phone, with room for `context` positions."""
+
+    def __init__(self, profile: PhoneProfile, spec: ModelSpec, quant: str, context: int) -> None:
+        self.profile, self.spec = profile, spec
+        self.weights: Weights = getattr(profile, quant)
+        graph = lower(spec)
+        self._products = list(products_of(graph))
+        self._repeats = Counter(product for products in self._products for product in products)
+        self._uses, shapes = uses_of(graph), spec.tensor_shapes()
+        bits = {spec.head_tensor: self.weights.head_bits}
+        sizes = {
+            name: math.ceil(math.prod(shapes[name]) * bits.get(name, self.weights.bits) / 8)
+            for use in self._uses
+            for name in use.tensors
+        }
+        self.weight_bytes = sum(sizes.values())
+        positions = max(context, profile.fixed_context)
+        self.kv_bytes = math.ceil(
+            2 * spec.layers * spec.kv_heads * spec.head_dim * positions * self.weights.kv_bits / 8
+        )
+        self._residency: Residency | None = None
+        self.staged_bytes = 0
+        if profile.address_bytes:
+            self._fit(sizes, activation_arena(graph).size * _ACTIVATION_BYTES * _TABLE_ROWS[-1])
+
+    def price(self, parts: Sequence[Rows]) -> PassCost:
+        profile, ops, stalls, calls = self.profile, [], 0.0, 0
+        for times, padded, filled in self._calls(parts):
+            costs = {product: self._cost(product, padded) for product in self._repeats}
+            stalls, calls = stalls + times * self._stall(costs), calls + times
+            for product, cost in costs.items():
+                if cost:
+                    count = times * self._repeats[product]
+                    terms = {name: count * seconds for name, seconds in cost.terms.items()}
+                    useful = count * filled * cost.useful_seconds
+                    ops.append(OpCost(cost.name, count, cost.shape, count * cost.seconds, terms, useful))
+        seconds = stalls + calls * profile.pass_overhead_s + sum(op.seconds for op in ops)
+        computing = sum(op.seconds for op in ops if op.bound in ("matrix", "vector"))
+        joules = computing * profile.compute_watts + (seconds - computing) * profile.memory_watts
+        return PassCost(seconds, joules, stalls, ops)
+
+    def cost_table(self, device: str) -> CostTable:
+        """For decoders to plan with."""
+        tile, graphs = self.profile.tile_rows, self.profile.graph_rows
+        tiles = tuple(range(tile, max(tile, _TABLE_ROWS[-1]) + 1, tile)) if tile > 1 else ()
+        counts, columns = graphs or tiles or _TABLE_ROWS, []
+        for rows in counts:
+            near, far = (self.price([Rows([context] * rows, rows)]) for context in (1, 1 + _TABLE_CONTEXT))
+            head = 0.0 if graphs else near.ops[-1].seconds
+            slope = max(0.0, far.seconds - near.seconds) / _TABLE_CONTEXT
+            columns.append((near.seconds - head, head, slope, near.joules))
+        body, heads, slopes, joules = zip(*columns, strict=True)
+        return CostTable(device, "simulated", counts, body, heads, slopes, bool(graphs or tiles), joules)
+
+    def _calls(self, parts: Sequence[Rows]) -> Iterator[tuple[int, Sequence[Rows], float]]:
+        """How often each graph runs, on what, and the share of its rows that are real."""
+        if not (graphs := self.profile.graph_rows):
+            yield 1, parts, 1.0
+            return
+        # A compiled graph cannot drop rows, so it answers them all.
+        context = max(max(part.visible) for part in parts)
+        whole, rest = divmod(sum(len(part.visible) for part in parts), graphs[-1])
+        for times, rows in ((whole, graphs[-1]), (1, rest)):
+            if times and rows:
+                size = next(size for size in graphs if size >= rows)
+                yield times, [Rows([context] * size, size)], rows / size
+
+    def _cost(self, product: Product, parts: Sequence[Rows]) -> OpCost | None:
+        profile = self.profile
+        if not (works := work_of(product, parts, self.spec, profile, self.weights)):
+            return None
+        operands = profile.f16 if product.kind in ("scores", "values") else self.weights
+        rate = profile.matrix_ops_per_s * operands.relative_speed
+        matrix = sum(self._padded(work).ops for work in works) / rate
+        memory = sum(work.bytes for work in works) / profile.bytes_per_s
+        vector = sum(work.vector_ops for work in works) / profile.vector_ops_per_s
+        seconds = (max(matrix, memory) if profile.overlaps_reads else matrix + memory) + vector + profile.op_overhead_s
+        terms = {"matrix": matrix, "memory": memory, "vector": vector, "overhead": profile.op_overhead_s}
+        largest = max(works, key=lambda work: work.ops)
+        shape = round(largest.m), round(largest.k), round(largest.n)
+        return OpCost(product.name, 1, shape, seconds, terms, sum(work.ops for work in works) / rate)
+
+    def _padded(self, work: Work) -> Work:
+        rows, columns = self.profile.tile_rows, self.profile.tile_columns
+        return work._replace(m=_whole(work.m, rows), k=_whole(work.k, columns), n=_whole(work.n, columns))
+
+    def _fit(self, sizes: Mapping[str, int], activation_bytes: int) -> None:
+        """Weights get the addresses that KV and activations leave."""
+        profile, planner = self.profile, Planner(self._uses, sizes)
+        room = int(profile.address_bytes) - self.kv_bytes - activation_bytes
+        if room < planner.least_room:
+            raise OutOfMemory(
+                f"the profile's address_bytes is {size_text(profile.address_bytes)}, but KV takes "
+                f"{size_text(self.kv_bytes)} and weights and activations at least "
+                f"{size_text(planner.least_room + activation_bytes)}; use fewer tokens or a smaller format"
+            )
+        if room < planner.total and profile.plans_staging:
+            self._residency = planner.plan(room)
+            self.staged_bytes = self._residency.staged_bytes
+        elif room < planner.total:
+            # A pass reads the weights in a cycle, so the least recently used one is always the next needed.
+            self.staged_bytes = planner.total
+
+    def _stall(self, costs: Mapping[Product, OpCost | None]) -> float:
+        if self._residency is None:
+            return self.staged_bytes and self.staged_bytes / self.profile.staging_bytes_per_s
+        uses = [
+            use._replace(seconds=sum(cost.seconds for product in products if (cost := costs[product])))
+            for use, products in zip(self._uses, self._products, strict=True)
+        ]
+        staged = self._residency.pass_seconds(uses, self.profile.staging_bytes_per_s)
+        return max(0.0, staged - sum(use.seconds for use in uses))
+
+
+def _whole(size: float, tile: int) -> float:
+    """Mean sizes are fractional, so without tiles they stay as they are."""
+    return size if tile == 1 else math.ceil(round(size / tile, 9)) * tile

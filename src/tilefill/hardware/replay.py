@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from tilefill import trace
 from tilefill.cost import CostTable
 from tilefill.errors import CorruptFile, InvalidOption, UnsupportedModel
+from tilefill.families.config import MAX_LAYERS
 from tilefill.files import parse_json, read_text
 from tilefill.graph.spec import ModelSpec
 from tilefill.progress import notice
@@ -81,6 +82,8 @@ def read_trace(path: Path) -> Trace:
         model, quant, kv = (str(header[key]) for key in ("model", "quant", "kv"))
         _require(_are_counts([spec.layers, spec.width, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab], low=1))
         _require(_are_counts([spec.ffn_width]) and _are_counts(list(spec.stop_tokens)))
+        _require(spec.layers <= MAX_LAYERS and len(spec.windows) in (0, spec.layers))
+        _require(_are_counts([spec.max_context, *spec.windows]))
         for line, record in records:  # noqa: B007 (a refusal names the line)
             events.append(_event(record))
     except (KeyError, TypeError, ValueError, AttributeError):

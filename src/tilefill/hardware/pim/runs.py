@@ -1,0 +1,109 @@
+"""Speculation on one system: at a steady acceptance, or over recorded trees with the engine's own pruner."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+from tilefill.decoding.speculation.pruner import MAX_GUESSES, ROOT, Draft, FixedShape, Pruner
+from tilefill.hardware.pim.allocation import Allocation
+from tilefill.hardware.pim.rounds import Round
+from tilefill.hardware.pim.system import Cost, Placement, System, total
+
+Pruning = Literal["off", "seconds", "joules"]
+_COMMONEST_TREES = 5
+
+
+class Pass(NamedTuple):
+    rows: int
+    tokens: float
+    placement: Placement
+    cost: Cost
+    tree: str = ""
+    """Each guess as its ranks from the root: `1.2` is the second choice after the first."""
+
+
+def steady(system: System, rows: int, accepted: float) -> dict[str, Any]:
+    """A pass yields at most a token for each row."""
+    placement = Placement(system.share(rows))
+    cost = total([system.draft(rows - 1, placement), system.verify(rows, system.workload.context, placement)])
+    return _figures([Pass(rows, min(accepted, rows), placement, cost)])
+
+
+def replay(
+    system: System, requests: Sequence[Sequence[Round]], rows: int, pruning: Pruning, allocation: Allocation
+) -> dict[str, Any]:
+    """Without the pruner, a tree has the likeliest `rows` of those recorded."""
+    passes = list(_replayed(system, requests, rows, pruning, allocation))
+    trees = Counter(each.tree for each in passes).most_common(_COMMONEST_TREES)
+    return _figures(passes) | {
+        "steps": len(passes),
+        "migrations": sum(each.placement.moving > 0 for each in passes),
+        "migrated_bytes": round(sum(each.placement.moving for each in passes) * system.workload.streamed_bytes),
+        "trees": [{"guesses": tree.split(), "steps": count} for tree, count in trees],
+    }
+
+
+def _replayed(
+    system: System, requests: Sequence[Sequence[Round]], rows: int, pruning: Pruning, allocation: Allocation
+) -> Iterator[Pass]:
+    @functools.lru_cache(1 << 16)
+    def planned(rows: int, context: int) -> Cost:
+        return system.verify(rows, context, allocation.planned(rows))
+
+    def price(rows: int, context: int) -> float:
+        return planned(rows, context).joules if pruning == "joules" else planned(rows, context).seconds
+
+    head_seconds = [system.draft(levels, allocation.planned(1)).seconds for levels in range(MAX_GUESSES + 1)]
+    for rounds in requests:
+        price_a_second = price(1, rounds[0].context) / planned(1, rounds[0].context).seconds
+        pruner = FixedShape(price, rows - 1, branches=True) if pruning == "off" else Pruner(price, price_a_second)
+        for round in rounds:
+            draft = pruner.begin(round.context, len(round.levels))
+            numbers, levels = _offer(round, draft, head_seconds, is_fixed=pruning == "off")
+            chosen = pruner.choose(draft)
+            paths = {path for path, number in numbers.items() if number in chosen}
+            tokens = 1 + sum(tuple(round.outcome[:depth]) in paths for depth in range(1, len(round.outcome)))
+            pruner.learn(draft, len(chosen), round.outcome[:tokens])
+            placement = allocation.place(size := 1 + len(chosen))
+            cost = total([system.draft(levels, placement), system.verify(size, round.context, placement)])
+            yield Pass(size, min(tokens, round.received), placement, cost, _shape(draft, chosen))
+
+
+def _offer(
+    round: Round, draft: Draft, head_seconds: Sequence[float], *, is_fixed: bool
+) -> tuple[dict[tuple[int, ...], int], int]:
+    """Adds the recorded guesses a level at a time, as heads do. Returns each path's number, and the levels drafted."""
+    numbers: dict[tuple[int, ...], int] = {(): ROOT}
+    levels, ranks = 0, Counter[tuple[int, ...]]()
+    for levels, paths in enumerate(round.levels[: draft.max_depth], 1):
+        for path in paths:
+            rank = ranks[path[:-1]] = ranks[path[:-1]] + 1
+            # A trace lacks the drafter's confidence, so the pruner starts from a guess by rank and learns the rest.
+            numbers[path] = draft.add(numbers[path[:-1]], path[-1], 1 / (rank * (rank + 1)))
+        draft.seconds = head_seconds[levels]
+        another = head_seconds[min(levels + 1, MAX_GUESSES)] - draft.seconds
+        promising = (draft.worth_extending(numbers[path], draft.rates.first_choices, another) for path in paths)
+        if not (is_fixed or any(promising)):
+            break
+    return numbers, levels
+
+
+def _shape(draft: Draft, chosen: Sequence[int]) -> str:
+    ranks: dict[int, tuple[int, ...]] = {ROOT: ()}
+    for number in chosen:
+        ranks[number] = (*ranks[draft.guesses[number].parent], draft.guesses[number].rank + 1)
+    return " ".join(".".join(map(str, path)) for path in sorted(ranks.values())[1:])
+
+
+def _figures(passes: Sequence[Pass]) -> dict[str, Any]:
+    (seconds, joules), tokens = total(each.cost for each in passes), sum(each.tokens for each in passes)
+    return {
+        "step_s": seconds / len(passes),
+        "tokens_per_s": tokens / seconds,
+        "tokens_per_joule": tokens / joules,
+        "edp": seconds / tokens * 1e3 * joules / tokens,  # the paper's unit: s a token times mJ a token
+        "rows_per_step": sum(each.rows for each in passes) / len(passes),
+        "tokens_per_step": tokens / len(passes),
+        "pim_share": sum(each.placement.pim for each in passes) / len(passes),
+    }

@@ -1,0 +1,112 @@
+"""The time and energy of a pass on LP-Spec and on its two baselines."""
+
+import math
+from collections.abc import Iterable
+from typing import Literal, NamedTuple, get_args
+
+from tilefill.cost import CostTable
+from tilefill.decoding.speculation.pruner import MAX_GUESSES
+from tilefill.errors import OutOfMemory
+from tilefill.hardware.pim.profile import Profile
+from tilefill.hardware.pim.workload import Stream, Workload
+
+Kind = Literal["npu", "gemv_pim", "lp_spec"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+_TABLE_ROWS = (*range(1, MAX_GUESSES + 2), 128, 256)
+_VECTOR_OPS = 5
+"""Assumed for each activation, in norms, RoPE, softmax and SiLU."""
+
+
+class Cost(NamedTuple):
+    seconds: float
+    joules: float
+
+
+def total(costs: Iterable[Cost]) -> Cost:
+    return Cost(*map(sum, zip(Cost(0.0, 0.0), *costs, strict=True)))
+
+
+class Placement(NamedTuple):
+    """In shares of every stream's columns."""
+
+    pim: float
+    """Multiplied in the PIM ranks. The NPU reads the rest over the bus."""
+    moving: float = 0.0
+    """Of the NPU's part: what the near-data controller copies to the other kind of rank as it goes by."""
+
+
+class System:
+    def __init__(self, kind: Kind, profile: Profile, workload: Workload) -> None:
+        self.kind, self.profile, self.workload = kind, profile, workload
+        self.alus = profile.pim.alus_per_unit if kind == "lp_spec" else 1
+        module = profile.module
+        in_pim, in_dram = module.pim_ranks * module.rank_bytes, module.dram_ranks * module.rank_bytes
+        if workload.stored_bytes > in_pim + in_dram:
+            raise OutOfMemory(
+                f"the model does not fit the ranks: it needs {workload.stored_bytes / 1e9:.3g} GB, and "
+                f"{module.pim_ranks} PIM and {module.dram_ranks} DRAM ranks hold {(in_pim + in_dram) / 1e9:.3g} GB; "
+                "use a smaller --quant, --context or --heads, or a profile with more rank_bytes"
+            )
+        # What is only looked up, such as the embedding, goes wherever there is room.
+        self._least_share = max(0.0, 1 - in_dram / workload.streamed_bytes)
+        self._most_share = min(1.0, in_pim / workload.streamed_bytes)
+
+    def balanced_share(self, rows: int) -> float:
+        """The PIM share at which both sides finish the weights together, for the most rows of as many sweeps."""
+        rows = math.ceil(rows / self.alus) * self.alus
+        npu, pim = self._npu_seconds(self.workload.body, rows), self._pim_seconds(self.workload.body, rows)
+        return npu / (npu + pim)
+
+    def share(self, rows: int) -> float:
+        """The partition table, within the ranks' capacities. The NPU alone takes every rank as plain memory."""
+        if self.kind == "npu":
+            return 0.0
+        wanted = self.balanced_share(rows) if self.kind == "lp_spec" else 1.0
+        return min(max(wanted, self._least_share), self._most_share)
+
+    def verify(self, rows: int, context: int, placement: Placement) -> Cost:
+        """One pass over a tree, whose root is the last of `context` tokens."""
+        streams = self.workload.body, self.workload.head, *self.workload.attention(context + rows - 1)
+        return total(self._multiply(stream, rows, placement) for stream in streams)
+
+    def draft(self, levels: int, placement: Placement) -> Cost:
+        """A Medusa head for each level of a tree, for as many as there are heads."""
+        return total([self._multiply(self.workload.draft_head, 1, placement)] * min(levels, self.workload.heads))
+
+    def cost_table(self) -> CostTable:
+        """Each size at its own split. The energy, and the slope for the context, are those at the workload's."""
+        context, entries = self.workload.context, []
+        for rows in _TABLE_ROWS:
+            placement = Placement(self.share(rows))
+            head = self._multiply(self.workload.head, rows, placement).seconds
+            bare, whole = (self.verify(rows, length, placement) for length in (0, context))
+            entries.append((bare.seconds - head, head, (whole.seconds - bare.seconds) / context, whole.joules))
+        body, heads, slopes, joules = zip(*entries, strict=True)
+        return CostTable(self.kind.replace("_", "-"), "simulated", _TABLE_ROWS, body, heads, slopes, pass_joules=joules)
+
+    def _sweeps(self, stream: Stream, rows: int) -> int:
+        return math.ceil(rows * stream.uses / self.alus)
+
+    def _npu_seconds(self, stream: Stream, rows: int) -> float:
+        arithmetic = 2 * stream.values * stream.uses * rows / self.profile.npu.matrix_ops_per_second
+        return max(stream.size / self.profile.module.bus_bytes_per_second, arithmetic)
+
+    def _pim_seconds(self, stream: Stream, rows: int) -> float:
+        """A lane takes one value in a cycle, however narrow it is."""
+        return self._sweeps(stream, rows) * max(stream.size, stream.values) / self.profile.pim_bytes_per_second
+
+    def _multiply(self, stream: Stream, rows: int, placement: Placement) -> Cost:
+        module, energy, share = self.profile.module, self.profile.energy, placement.pim
+        moved = placement.moving * stream.size
+        # A PIM rank cannot multiply while it is on the bus. The ranks take turns.
+        stalled = moved / module.bus_bytes_per_second / module.pim_ranks
+        both = max((1 - share) * self._npu_seconds(stream, rows), share * self._pim_seconds(stream, rows) + stalled)
+        activations = rows * (stream.inputs * module.pim_ranks * (share > 0) + stream.outputs * share)
+        exchanged, vector_ops = activations * module.activation_bytes, _VECTOR_OPS * rows * stream.outputs
+        seconds = both + exchanged / module.bus_bytes_per_second + vector_ops / self.profile.npu.vector_ops_per_second
+
+        on_bus = (1 - share) * stream.size + moved + exchanged
+        in_memory = share * stream.size * self._sweeps(stream, rows)
+        picojoules = 8 * energy.bus_pj_per_bit * (on_bus + energy.in_memory_share * in_memory)
+        picojoules += energy.pj_per_operation * (stream.values * stream.uses * rows + vector_ops)
+        return Cost(seconds, picojoules * 1e-12 + energy.background_watts * seconds)

@@ -1,0 +1,102 @@
+"""What a pass over the engine's graph streams from memory, and what the model keeps there."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tilefill.backends.base import kv_page_bytes
+from tilefill.checkpoint import recipe
+from tilefill.errors import ContextOverflow, InvalidOption, UnsupportedModel
+from tilefill.graph.ops import Attention, Head, lower, matrices_used
+from tilefill.graph.spec import ModelSpec
+from tilefill.step import PAGE_SLOTS
+from tilefill.tiles.formats import Format
+
+QUANTS = ("int8", *recipe.QUANTS)
+"""int8 is the paper's: a byte for a weight, and no scales. The others are the engine's packed bytes."""
+USUAL_CONTEXT = 512
+
+
+class Stream(NamedTuple):
+    """Stored values that ops multiply every row by. The NPU and the PIM ranks each take some of the columns."""
+
+    size: float
+    """In bytes."""
+    values: int
+    uses: int = 1
+    """How often a row uses each value."""
+    inputs: int = 0
+    """A row's activations that every rank needs."""
+    outputs: int = 0
+    """A row's activations that belong to one column or attention head, and so to one rank."""
+
+
+class Workload:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        quant: str = "int8",
+        kv: str = "q8",
+        context: int | None = None,
+        heads: int = 4,
+        weights_only: bool = False,
+    ) -> None:
+        """`context` is the longest. `weights_only` leaves out KV, draft heads and activations."""
+        spec.require_language_model()
+        if spec.diffusion:
+            raise InvalidOption("this is a diffusion model, and LP-Spec speculates left to right; try shape:llama-2-7b")
+        if spec.experts:
+            raise UnsupportedModel("the PIM model does not place a mixture of experts; give a dense model")
+        self.context = context or min(USUAL_CONTEXT, spec.max_context)
+        if self.context > spec.max_context:
+            raise ContextOverflow(f"a context of {self.context} is over the model's {spec.max_context}; shorten it")
+        self._spec, self._counts_all, self.heads = spec, not weights_only, 0 if weights_only else heads
+        self._shapes = spec.tensor_shapes()
+        self._formats = {} if quant == "int8" else recipe.formats_for(spec, quant)
+        self._kv_bytes = kv_page_bytes(spec, kv) / (PAGE_SLOTS * spec.layers)
+
+        ops = lower(spec).ops
+        streams = {op: self._matrices(names) for op in ops if (names := matrices_used(op))}
+        self.body = _joined([stream for op, stream in streams.items() if not isinstance(op, Head)])
+        self.head = _joined([stream for op, stream in streams.items() if isinstance(op, Head)])
+        self.draft_head = self._medusa_head(self._formats.get(spec.head_tensor))
+        self._layers_by_window = Counter(op.window for op in ops if isinstance(op, Attention) and self._counts_all)
+
+        extras = self.heads * self.draft_head.size + sum(stream.size for stream in self.attention(self.context))
+        self.streamed_bytes = self.body.size + self.head.size + extras
+        self.stored_bytes = sum(map(self._tensor_bytes, self._shapes)) + extras
+
+    def attention(self, positions: int) -> Iterator[Stream]:
+        """Scores go to the NPU for the softmax, and come back."""
+        spec = self._spec
+        for window, layers in self._layers_by_window.items():
+            seen = layers * min(positions, window or positions)
+            exchanged = 2 * spec.heads * (seen + layers * spec.head_dim)
+            values = 2 * spec.kv_heads * spec.head_dim * seen
+            yield Stream(self._kv_bytes * seen, values, spec.heads // spec.kv_heads, outputs=exchanged)
+
+    def _tensor_bytes(self, name: str) -> int:
+        return _bytes(self._shapes[name], self._formats.get(name))
+
+    def _matrices(self, names: tuple[str, ...]) -> Stream:
+        outputs, inputs = sum(self._shapes[name][0] for name in names), self._shapes[names[0]][1]
+        return self._product(sum(map(self._tensor_bytes, names)), outputs, inputs)
+
+    def _medusa_head(self, format: Format | None) -> Stream:
+        """A square block, then a matrix over the whole vocabulary."""
+        shapes = [(outputs, self._spec.width) for outputs in (self._spec.width, self._spec.vocab)]
+        return _joined([self._product(_bytes(shape, format), *shape) for shape in shapes])
+
+    def _product(self, size: int, outputs: int, inputs: int) -> Stream:
+        return Stream(size, outputs * inputs, 1, inputs * self._counts_all, outputs * self._counts_all)
+
+
+def _bytes(shape: tuple[int, ...], format: Format | None) -> int:
+    return format.packed_bytes(shape) if format else math.prod(shape)
+
+
+def _joined(streams: list[Stream]) -> Stream:
+    """Every matrix is split in the same proportion, so a run of them costs what one of their total size does."""
+    size, values, _, inputs, outputs = map(sum, zip(*streams, strict=True))
+    return Stream(size, values, 1, inputs, outputs)

@@ -65,4 +65,10 @@ def summary(result: Result, *, filled_gap: bool = False, emulated: bool = False)
         line += "; the answer is empty"
     if result.finish_reason == "length" and not filled_gap:
         line += "; cut off by the token limit (raise -n or -c)"
+    if simulated := stats.simulated:
+        energy = f", {simulated.joules:.3g} J" if simulated.joules else ""
+        line += (
+            f"; simulated on {inert(' '.join(simulated.device.split()))}: {simulated.tokens_per_s:.1f} tokens/s, "
+            f"first token in {simulated.ttft_s:.3g} s, {simulated.total_s:.3g} s in all{energy}"
+        )
     return line

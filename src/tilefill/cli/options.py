@@ -72,7 +72,7 @@ _LOAD: Flags = {
     "kv": ("--kv", _choice(KV_BITS, "Format of cached keys and values. Default: f16.")),
     "context": ("-c --context", _whole("Tokens of prompt and answer. Default: 4096, or the model's limit.")),
     "memory_budget": ("--memory-budget", _text("SIZE", "Cap the whole process's memory, as in 1.5GB or 1GiB.")),
-    "cost_profile": ("--cost-profile", _text("FILE", "Plan with a saved cost table instead of this device's.")),
+    "cost_profile": ("--cost-profile", _text("P", "Plan for a `sim phone` profile, or with a saved cost table.")),
     "threads": ("-t --threads", _whole("Default: one for each fast core.")),
     "adapter": ("--adapter", _text("NAME", "A LoRA adapter to merge: a folder or a hub id.")),
     "variant": ("--variant", _text("NAME", "Which of a family's look-alikes this is, if its name does not say.")),

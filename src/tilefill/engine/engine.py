@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.turn import Turn
 from tilefill.engine.work import Work
 from tilefill.errors import OutOfMemory, TilefillError
+from tilefill.hardware.phone.products import Rows
 from tilefill.step import Answer, Emit, Keep
 from tilefill.trace import TraceWriter
 
@@ -22,6 +23,8 @@ MAX_ACTIVE_JOBS = 64
 _RESPONSIVE_SECONDS = 0.5
 MAX_PASS_ROWS = 256
 _PASS_ROWS = (32, 64, 128, MAX_PASS_ROWS)
+Pricer = Callable[[Sequence[Rows]], tuple[float, float]]
+"""A pass's seconds and joules on a simulated device."""
 
 
 def pass_rows_for(cost: CostTable) -> int:
@@ -48,9 +51,11 @@ class Engine:
         cached_pages: int,
         trace: TraceWriter | None = None,
         two_paths: bool = False,
+        price: Pricer | None = None,
     ) -> None:
         """With `two_paths`, the back end runs sparse steps beside the others, so they have their own `pass_rows`."""
         self.backend, self.pass_rows, self.trace, self.two_paths = backend, pass_rows, trace, two_paths
+        self.price = price
         self.pool = PagePool(backend.pages, backend)
         self.prefix_cache = PrefixCache(self.pool, cached_pages)
         self._waiting: deque[Job] = deque()
@@ -163,6 +168,8 @@ class Engine:
         self._active.sort(key=served.__contains__)
         for job in served:
             job.passes += 1
+        if self.price:
+            _charge(shares, self.price)
         for (job, work, rows, _), part in zip(shares, parts, strict=True):
             if job.finished:
                 continue
@@ -185,6 +192,16 @@ class Engine:
     def _trace_emit(self, job: Job, emit: Emit) -> None:
         if self.trace and emit.tokens:
             self.trace.write({"request": job.number, "emitted": [int(token) for token in emit.tokens]})
+
+
+def _charge(shares: list[_Share], price: Pricer) -> None:
+    """Each job waits for the whole pass, and takes its rows' share of the energy."""
+    seconds, joules = price([Rows(work.visible[work.done :][:rows], queries) for _, work, rows, queries in shares])
+    all_rows = sum(share.rows for share in shares)
+    for job in dict.fromkeys(share.job for share in shares):
+        job.simulated_seconds += seconds
+    for share in shares:
+        share.job.simulated_joules += joules * share.rows / all_rows
 
 
 def _step_record(share: _Share, answers: list[Answer]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Job:
         self._cached_length = cached_length
         self.number = 0
         self.passes = self.rows = self.cached_tokens = 0
+        self.simulated_seconds = self.simulated_joules = 0.0
         self.cancelled = self.finished = False
         self.error: BaseException | None = None
         self.work: list[Work] = []

@@ -23,6 +23,7 @@ from tilefill.errors import DeviceUnavailable, InvalidOption, OutOfMemory
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import ModelSpec
 from tilefill.loading.budget import MemoryPlan, Needs, least_pages, parse_budget, plan_memory
+from tilefill.loading.cost_profile import SimulatedPhone, open_cost_profile
 from tilefill.loading.devices import ACCELERATORS, Candidate, Placement, find, on_cpu, place_best, place_named
 from tilefill.loading.source import Name, Source
 from tilefill.loading.sources import open_source
@@ -108,6 +109,7 @@ class Runtime:
     load_s: float
     options: LoadOptions
     placement: Placement
+    phone: SimulatedPhone | None = None
 
     @property
     def time_source(self) -> str:
@@ -120,10 +122,10 @@ class Runtime:
 
 
 def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None) -> Runtime:
-    """A model that serves a `main` one runs on its threads."""
+    """A model that serves a `main` one runs on its threads, and plans for its simulated phone."""
     started = time.perf_counter()
     # Everything that can be refused cheaply comes before any download or packing.
-    given_cost = None if options.cost_profile is None else CostTable.load(Path(options.cost_profile))
+    profile = (main and main.phone) if options.cost_profile is None else open_cost_profile(options.cost_profile)
     if options.device != "reference":
         chosen_kernel()
     named = find(options.device)[0] if options.device in ACCELERATORS else None
@@ -132,6 +134,7 @@ def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None
         warnings.warn(caveat, stacklevel=3)
     tokenizer, plan = options.plan(source)
     context, threads = plan.needs.context if plan else options.context_for(source.spec), options.thread_count
+    given_cost, price = profile.costs(source, context) if profile else (None, None)
     packed, placement = _start_within(plan) if plan else _start_mapped(source, options, context, named, main)
     backend, cost = placement.backend, given_cost or placement.cost()
     trace = None
@@ -139,9 +142,12 @@ def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None
         header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
         trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
     cached_pages = backend.pages // 2 if main else pages_for(context)
-    engine = Engine(backend, pass_rows_for(cost), cached_pages, trace, two_paths=isinstance(backend, Pair))
+    engine = Engine(backend, pass_rows_for(cost), cached_pages, trace, isinstance(backend, Pair), price)
     seconds = time.perf_counter() - started
-    return Runtime(source, packed, tokenizer, engine, cost, options.kv, context, threads, seconds, options, placement)
+    phone = profile if isinstance(profile, SimulatedPhone) else None
+    return Runtime(
+        source, packed, tokenizer, engine, cost, options.kv, context, threads, seconds, options, placement, phone
+    )
 
 
 def _start_mapped(

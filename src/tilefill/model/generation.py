@@ -12,7 +12,7 @@ from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
 from tilefill.model.options import Options, checked_tokens
-from tilefill.model.results import Cell, Chunk, Result, Stats
+from tilefill.model.results import Cell, Chunk, Result, Simulated, Stats
 from tilefill.model.services import RequestServices
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for
 
@@ -34,6 +34,7 @@ class Generation:
         self._candidates: Sequence[Candidate] = ()
         self._chunks: deque[Chunk] = deque()
         self._first_at: float | None = None
+        self._simulated_first: float | None = None
         decoder = options.decoder or default_decoder(request.rules)
         preparing = time.perf_counter()
         decoding = decoder(replace(request, services=services))
@@ -85,13 +86,20 @@ class Generation:
             kernel=backend.kernel,
             seed=self._request.seed,
             peak_memory_bytes=host.peak_memory(),
+            simulated=self._simulated(len(tokens)) if self._runtime.engine.price else None,
         )
         return Result(self._transcript.text, tokens, self._transcript.finish_reason, stats, list(self._candidates))
+
+    def _simulated(self, tokens: int) -> Simulated:
+        total = self.job.simulated_seconds
+        first = total if self._simulated_first is None else self._simulated_first
+        rate = tokens / total if total else 0.0
+        return Simulated(self._runtime.cost.device, first, total, rate, self.job.simulated_joules or None)
 
     def _deliver(self, emit: Emit) -> bool:
         self._last_at = time.perf_counter()
         if self._first_at is None and len(emit.tokens):
-            self._first_at = self._last_at
+            self._first_at, self._simulated_first = self._last_at, self.job.simulated_seconds
         self._candidates = emit.candidates or self._candidates
         known = len(self._transcript.pieces)
         wants_more = all(map(self._transcript.accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))

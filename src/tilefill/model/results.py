@@ -7,6 +7,17 @@ from tilefill.step import Candidate, CellState
 
 
 @dataclass(frozen=True)
+class Simulated:
+    """What the model's passes would cost on the device that `cost_profile` names."""
+
+    device: str
+    ttft_s: float
+    total_s: float
+    tokens_per_s: float
+    joules: float | None
+
+
+@dataclass(frozen=True)
 class Stats:
     prompt_tokens: int
     cached_tokens: int
@@ -23,6 +34,7 @@ class Stats:
     kernel: str
     seed: int
     peak_memory_bytes: int
+    simulated: Simulated | None = None
 
 
 @dataclass(frozen=True)

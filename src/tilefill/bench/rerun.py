@@ -1,0 +1,84 @@
+"""Runs a trace's steps again on its model, to get the logits that a trace does not hold."""
+
+from collections.abc import Callable, Iterator
+from itertools import chain
+
+from tilefill.checkpoint.recipe import QUANTS
+from tilefill.decoding.request import Decoding
+from tilefill.engine.job import Job
+from tilefill.errors import CorruptFile, InvalidOption, ModelNotFound
+from tilefill.hardware.replay import Trace, TracedStep
+from tilefill.loading.runtime import LoadOptions, start
+from tilefill.step import Answer, Edit, Fork, Move, Query, Sampling, Step, Truncate
+
+_EDITS: dict[str, Callable[..., Edit]] = {"fork": Fork, "truncate": Truncate, "move": Move}
+_CONFIDENCE_TOLERANCE, _LEAST_REPRODUCED = 0.02, 0.9
+"""Another instruction set or device moves confidences a little, and flips near ties."""
+
+
+def rerun(trace: Trace, model: str | None, visit: Callable[[list[Answer]], None]) -> float:
+    """Gives `visit` each step's greedy answers, with logits. Returns the share that are as the trace recorded."""
+    steps = [step for each in trace.passes for step in each.steps]
+    if trace.spec.diffusion is None or not any(step.queried for step in steps):
+        raise InvalidOption(f"this trace of {trace.model} holds no diffusion steps; record one of demo-diffusion")
+    name, sampling = model or trace.model, Sampling(banned=(trace.spec.diffusion.mask_token,))
+    context = min(trace.spec.max_context, 2 + max(max(step.slots) for step in steps))
+    options = LoadOptions(trace.quant if trace.quant in QUANTS else "auto", "cpu", trace.kv, context)
+    try:
+        source = options.open(name)
+    except ModelNotFound:
+        raise ModelNotFound(f"cannot find {name}, whose logits the replay needs; give its place with --model") from None
+    if source.spec.tensor_shapes() != trace.spec.tensor_shapes():
+        raise InvalidOption(f"{name} is not the model that the trace recorded; give that one with --model")
+    matches: list[bool] = []
+
+    def decoder(passes: list[list[TracedStep]]) -> Decoding:
+        for recorded in passes:
+            answered = yield [_step(step, sampling) for step in recorded]
+            for step, answers in zip(recorded, answered, strict=True):
+                matches.extend(map(_is_as_recorded, answers, step.chosen, step.confidence))
+                if answers:
+                    visit(answers)
+
+    requests = list(_requests(trace))
+    engine = start(source, options).engine
+    try:
+        for passes in requests:
+            engine.run(Job(decoder(passes), engine.pool.capacity, use_prefix_cache=False))
+    finally:
+        engine.close()
+    if (share := sum(matches) / len(matches)) < _LEAST_REPRODUCED:
+        raise InvalidOption(
+            f"{name} repeats only {sum(matches)} of the trace's {len(matches)} choices; record a greedy run without "
+            "penalties, filters or --ignore-eos, and give the same weights with --model"
+        )
+    return share
+
+
+def _requests(trace: Trace) -> Iterator[list[list[TracedStep]]]:
+    """Each request's steps, grouped by pass."""
+    requests: dict[int, dict[int, list[TracedStep]]] = {}
+    for number, each in enumerate(trace.passes):
+        for step in each.steps:
+            requests.setdefault(step.request, {}).setdefault(number, []).append(step)
+    for request, passes in requests.items():
+        if min(next(chain(*passes.values())).slots) > 0:
+            raise InvalidOption(
+                f"request {request} began from the prefix cache, which a trace leaves out; record one prompt a trace"
+            )
+        yield list(passes.values())
+
+
+def _step(step: TracedStep, sampling: Sampling) -> Step:
+    try:
+        edits = [_EDITS[kind](*map(int, arguments)) for kind, *arguments in step.edits]
+    except (KeyError, TypeError, ValueError):
+        raise CorruptFile(f"the trace has the unknown edits {step.edits!r:.60}; record it again") from None
+    queries = [Query(row, sampling, logits=True) for row in step.queried]
+    substitutes = [(row, slot, stand_in) for row, slot, stand_in in step.substitutes]
+    return Step(step.tokens, step.positions, queries, step.visible, step.slots, substitutes, step.sequence, edits)
+
+
+def _is_as_recorded(answer: Answer, token: int, confidence: float | None) -> bool:
+    near = isinstance(confidence, int | float) and abs(answer.confidence - confidence) <= _CONFIDENCE_TOLERANCE
+    return near and answer.token == token

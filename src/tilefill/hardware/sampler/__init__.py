@@ -1,0 +1,1 @@
+"""d-PLENA's sampler, instruction by instruction. See docs/sim-sampler.md."""

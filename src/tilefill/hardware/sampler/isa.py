@@ -1,0 +1,103 @@
+"""The instruction set: names, opcodes, operands and units. `machine.py` says what each instruction does."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+Unit = Literal["vector", "memory", "scalar", "control"]
+REGISTERS = {"gp": 16, "f": 8, "a": 8}
+WORD_BITS, OPCODE_BITS, FIELD_BITS = 32, 6, 4
+
+
+class Definition(NamedTuple):
+    opcode: int
+    operands: tuple[str, ...]
+    """A kind of register; `imm`, which is unsigned; `flag`; or `zero`, the lane mask, which is not modelled."""
+    unit: Unit
+    cost: str
+    """Its key in a profile's [cycles]."""
+
+    def limits(self) -> list[int]:
+        """One past each operand's largest value. An immediate has the bits that the others leave."""
+        spare = WORD_BITS - OPCODE_BITS - FIELD_BITS * (len(self.operands) - 1)
+        return [(REGISTERS | {"imm": 1 << spare, "flag": 2, "zero": 1})[kind] for kind in self.operands]
+
+    def shifts(self) -> list[int]:
+        """Operands follow the opcode in order, except that an immediate goes last."""
+        order = sorted(range(len(self.operands)), key=lambda at: self.operands[at] == "imm")
+        return [OPCODE_BITS + FIELD_BITS * order.index(at) for at in range(len(order))]
+
+
+def _define(opcode: int, operands: str, unit: Unit, cost: str = "") -> Definition:
+    return Definition(opcode, tuple(operands.split()), unit, cost or unit)
+
+
+ISA = {
+    "V_ADD_VV": _define(0x0D, "gp gp gp zero", "vector", "vector_add"),
+    "V_ADD_VF": _define(0x0E, "gp gp f zero", "vector", "vector_add"),
+    "V_SUB_VV": _define(0x0F, "gp gp gp zero", "vector", "vector_add"),
+    "V_SUB_VF": _define(0x10, "gp gp f zero flag", "vector", "vector_add"),
+    "V_MUL_VV": _define(0x11, "gp gp gp zero", "vector", "vector_multiply"),
+    "V_MUL_VF": _define(0x12, "gp gp f zero", "vector", "vector_multiply"),
+    "V_EXP_V": _define(0x13, "gp gp zero", "vector", "vector_exp"),
+    "V_RECI_V": _define(0x14, "gp gp zero", "vector", "vector_reciprocal"),
+    "V_RED_SUM": _define(0x15, "f gp", "vector", "vector_sum"),
+    "V_RED_MAX": _define(0x16, "f gp", "vector", "vector_max"),
+    "S_ADD_FP": _define(0x17, "f f f", "scalar"),
+    "S_SUB_FP": _define(0x18, "f f f", "scalar"),
+    "S_MAX_FP": _define(0x19, "f f f", "scalar"),
+    "S_MUL_FP": _define(0x1A, "f f f", "scalar"),
+    "S_EXP_FP": _define(0x1B, "f f", "scalar"),
+    "S_RECI_FP": _define(0x1C, "f f", "scalar"),
+    "S_SQRT_FP": _define(0x1D, "f f", "scalar"),
+    "S_LD_FP": _define(0x1E, "f gp imm", "scalar"),
+    "S_ST_FP": _define(0x1F, "f gp imm", "scalar"),
+    "S_MAP_V_FP": _define(0x20, "gp gp imm gp", "vector", "scalar"),
+    "S_ADD_INT": _define(0x21, "gp gp gp", "scalar"),
+    "S_ADDI_INT": _define(0x22, "gp gp imm", "scalar"),
+    "S_SUB_INT": _define(0x23, "gp gp gp", "scalar"),
+    "S_MUL_INT": _define(0x24, "gp gp gp", "scalar"),
+    "S_LUI_INT": _define(0x25, "gp imm", "scalar"),
+    "S_LD_INT": _define(0x26, "gp gp imm", "scalar"),
+    "S_ST_INT": _define(0x27, "gp gp imm", "scalar"),
+    "H_PREFETCH_V": _define(0x29, "gp gp a gp", "memory"),
+    "C_SET_ADDR_REG": _define(0x2B, "a gp gp", "control"),
+    "C_LOOP_START": _define(0x2F, "gp imm", "control"),
+    "C_LOOP_END": _define(0x30, "gp", "control"),
+    "V_RED_MAX_IDX": _define(0x34, "gp gp gp f", "vector", "vector_max"),
+    "V_TOPK_MASK": _define(0x36, "gp gp gp gp gp", "vector", "vector_top_k"),
+    "S_SELECT_INT": _define(0x37, "gp gp gp gp gp", "vector", "scalar"),
+}
+
+
+class Instruction(NamedTuple):
+    name: str
+    operands: tuple[int, ...]
+
+    def registers(self, kind: str) -> list[int]:
+        return [value for value, own in zip(self.operands, ISA[self.name].operands, strict=True) if own == kind]
+
+    def __str__(self) -> str:
+        pairs = zip(ISA[self.name].operands, self.operands, strict=True)
+        return f"{self.name} " + ", ".join(f"{kind * (kind in REGISTERS)}{value}" for kind, value in pairs)
+
+
+class Loop(NamedTuple):
+    """C_LOOP_START, the body, and C_LOOP_END."""
+
+    counter: int
+    times: int
+    body: "Program"
+
+
+Program = tuple[Instruction | Loop, ...]
+
+
+def flatten(program: Program, depth: int = 0) -> Iterator[tuple[int, Instruction]]:
+    """Each instruction, with the number of loops around it."""
+    for item in program:
+        if isinstance(item, Loop):
+            yield depth, Instruction("C_LOOP_START", (item.counter, item.times))
+            yield from flatten(item.body, depth + 1)
+            yield depth, Instruction("C_LOOP_END", (item.counter,))
+        else:
+            yield depth, item

@@ -256,3 +256,13 @@ def test_a_saved_table_prices_shared_passes():
         for result in model.generate_many([[5, 6], [7]], max_tokens=4, ignore_eos=True):
             simulated = result.stats.simulated
             assert math.isclose(simulated.total_s, 4 * 0.478) and (simulated.ttft_s, simulated.joules) == (0.478, None)
+
+
+def test_a_trace_with_impossible_experts_is_refused(command, tmp_path):
+    trace = tmp_path / "trace"
+    command("run", FIXTURES / "llada-moe", "-p", "hi", "-n", 2, "--trace", trace)
+    header, passes = trace.read_text().split("\n", 1)
+    fields = json.loads(header)
+    fields["spec"]["experts"]["count"] = 0
+    trace.write_text(f"{json.dumps(fields)}\n{passes}")
+    assert "line 1" in command("sim", "phone", "--replay", trace)[2]

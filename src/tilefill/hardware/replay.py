@@ -83,7 +83,10 @@ def read_trace(path: Path) -> Trace:
         _require(_are_counts([spec.layers, spec.width, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab], low=1))
         _require(_are_counts([spec.ffn_width]) and _are_counts(list(spec.stop_tokens)))
         _require(spec.layers <= MAX_LAYERS and len(spec.windows) in (0, spec.layers))
-        _require(_are_counts([spec.max_context, *spec.windows]))
+        _require(_are_counts([spec.max_context, spec.labels, *spec.windows]))
+        if experts := spec.experts:
+            _require(_are_counts([experts.count, experts.chosen, experts.width], low=1))
+            _require(_are_counts([experts.count - experts.chosen, experts.dense_layers, experts.shared_width]))
         for line, record in records:  # noqa: B007 (a refusal names the line)
             events.append(_event(record))
     except (KeyError, TypeError, ValueError, AttributeError):

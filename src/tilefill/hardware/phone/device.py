@@ -139,9 +139,9 @@ class Phone:
         room = int(profile.address_bytes) - self.kv_bytes - activation_bytes
         if room < planner.least_room:
             raise OutOfMemory(
-                f"the profile's address_bytes is {size_text(profile.address_bytes)}, but KV takes "
+                f"the phone profile's address_bytes is {size_text(profile.address_bytes)}, but KV takes "
                 f"{size_text(self.kv_bytes)} and weights and activations at least "
-                f"{size_text(planner.least_room + activation_bytes)}; use fewer tokens or a smaller format"
+                f"{size_text(planner.least_room + activation_bytes)}; use a shorter context or a smaller format"
             )
         if room < planner.total and profile.plans_staging:
             self._residency = planner.plan(room)

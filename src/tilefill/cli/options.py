@@ -17,7 +17,7 @@ from tilefill.decoding.diffusion.options import Diffusion, Preset
 from tilefill.decoding.request import Decoder
 from tilefill.decoding.search.beam import Beam
 from tilefill.decoding.search.best_of import BestOfN
-from tilefill.decoding.speculation.speculative import Speculative
+from tilefill.decoding.speculation.speculative import Objective, Speculative
 from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
@@ -113,6 +113,8 @@ _DECODER: Flags = {
     "scorer": ("--scorer", _text("NAME", "vote (the default for --best-of), logprob, self, or a reward model.")),
     "length_penalty": ("--length-penalty", _real("Beams: log-probabilities are divided by length to this power.")),
     "draft": ("--draft", _text("NAME", "Speculate with ngram, a small model, or a folder of heads.")),
+    "tree": ("--tree", _whole("Speculation: verify N guesses a pass, whatever they cost.")),
+    "objective": ("--objective", _choice(get_args(Objective), "Speculation: what to save. Default: seconds.")),
     "file": ("--decoder", _text("FILE.py:NAME", "Run your own decoder. This executes the file.")),
 }
 
@@ -127,6 +129,7 @@ def _generation(**given: Any) -> OptionKeywords:
 
 def _decoder(**given: Any) -> Decoder | None:
     scoring = {key: given.pop(key) for key in ("scorer", "length_penalty") if key in given}
+    pruning = {key: given.pop(key) for key in ("tree", "objective") if key in given}
     kinds = {key: given.pop(key) for key in ("file", "beams", "draft", "best_of") if key in given}
     flags = [_DECODER[key][0].partition("/")[0] for key in (*kinds, *given)]
     if len(kinds) > 1 or (given and kinds.keys() - {"best_of"}):
@@ -135,6 +138,8 @@ def _decoder(**given: Any) -> Decoder | None:
         raise InvalidOption("--length-penalty is for beams; add --beams N")
     if scoring and not kinds.keys() & {"beams", "best_of"}:
         raise InvalidOption("--scorer has nothing to choose among; add --best-of N or --beams N")
+    if pruning and "draft" not in kinds:
+        raise InvalidOption(f"--{min(pruning)} is for speculation; add --draft")
     diffusion = Diffusion(**given) if given else None
     match kinds:
         case {"file": file}:
@@ -142,7 +147,7 @@ def _decoder(**given: Any) -> Decoder | None:
         case {"beams": width}:
             return Beam(width, **scoring)
         case {"draft": draft}:
-            return Speculative(draft)
+            return Speculative(draft, **pruning)
         case {"best_of": n}:
             return BestOfN(n, **scoring, decoder=diffusion)
     return diffusion

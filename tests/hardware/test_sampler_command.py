@@ -111,6 +111,7 @@ def test_agreement_is_with_what_the_engine_really_committed(tmp_path, monkeypatc
     tokens = sum((outcome.candidates[0] == step.chosen).sum() for step, outcome in zip(steps, outcomes, strict=True))
     assert row["agreement"]["masks"] == sum(masks) / len(steps) > 0
     assert row["agreement"]["tokens"] == tokens / sum(len(step.chosen) for step in steps) > 0
+    assert row["agreement_on_rounded_logits"]["tokens"] == 1
 
 
 def test_replays_by_command(sim, tmp_path):

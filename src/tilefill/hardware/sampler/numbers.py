@@ -108,7 +108,7 @@ class Mxfp8:
         """Fills `into` with BF16 values from element `start` on. Returns the bytes that this reads."""
         for at in range(0, len(into), _SLICE):
             self._decode_slice(start + at, into[at : at + _SLICE])
-        block = self.codes.shape[1]
+        block: int = self.codes.shape[1]
         return len(into) + -(-(start + len(into)) // block) - start // block
 
     def _decode_slice(self, start: int, into: Floats) -> None:
@@ -118,3 +118,10 @@ class Mxfp8:
         values *= np.ldexp(np.float32(1), scales.astype(np.int32) - _SCALE_BIAS)[:, None]
         exact = scales.min() >= 3  # smaller scales reach below BF16's last bit
         into[:] = (values if exact else to_bf16(values)).ravel()[start % block :][: len(into)]
+
+
+def as_loaded(logits: Floats, block: int) -> Floats:
+    """What Vector SRAM holds of one position's logits."""
+    loaded = np.empty_like(logits)
+    Mxfp8.encode(logits[None], -(-len(logits) // block) * block, block).decode(0, loaded)
+    return loaded

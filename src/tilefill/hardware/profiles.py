@@ -29,7 +29,8 @@ def built_in(model: str) -> dict[str, Path]:
 
 def load_profile(kind: type[_Profile], model: str, name: str) -> _Profile:
     """`name` is a file, or else a bundled profile of `model`. A file with `base = "NAME"` overrides some keys."""
-    return _build(kind, _table(model, name), name, "")
+    profile: _Profile = _record(kind, _table(model, name), name, "")
+    return profile
 
 
 def _table(model: str, name: str) -> dict[str, Any]:

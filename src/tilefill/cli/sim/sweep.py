@@ -22,7 +22,7 @@ Row = dict[str, Any]
 _MAX_CASES = 10_000
 
 
-class CommaList(click.ParamType):
+class CommaList(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer clicks
     def __init__(self, item: Any) -> None:
         """`item` is a click type."""
         self._item = click.types.convert_type(item)
@@ -105,7 +105,7 @@ def _print_csv(rows: list[Row]) -> None:
 def _draw(report: Report, path: Path) -> None:
     """The longest numeric list runs along the bottom, and each combination of the others has a line."""
     rows = [dict(_flat(row)) for row in report.rows]
-    values = {key: list(dict.fromkeys(row.get(key) for row in rows)) for key in report.inputs}
+    values: dict[str, list[Any]] = {key: list(dict.fromkeys(row.get(key) for row in rows)) for key in report.inputs}
     swept = [key for key in values if len(values[key]) > 1]
     along = max(swept or values, key=lambda key: (isinstance(values[key][0], int | float), len(values[key])))
     lines: dict[str, list[Row]] = {}

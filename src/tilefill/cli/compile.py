@@ -16,16 +16,21 @@ from tilefill.loading.compiling import CompileOptions, Outcome, PassFigures, com
 from tilefill.loading.runtime import LoadOptions
 from tilefill.progress import notice, size_text
 from tilefill.step import PAGE_SLOTS
+from tilefill.tables import Columns, table_lines
 from tilefill.tiles.formats import TILE
 
 _MOST_ROWS, _SHORT_CONTEXT, _LONGEST_TIMEOUT = 1024, 512, 7 * 24 * 3600
-_COLUMNS = {
-    "weight_bytes": "weights",
-    "kv_bytes": "KV",
-    "dram_read": "DRAM read",
-    "dram_write": "DRAM write",
-    "vtcm_read": "on-chip read",
-    "vtcm_write": "on-chip write",
+_COLUMNS: Columns = {
+    "rows": lambda row: str(row["rows"]),
+    "context": lambda row: str(row["context"]),
+    "weights": lambda row: size_text(row["weight_bytes"]),
+    "KV": lambda row: size_text(row["kv_bytes"]),
+    "DRAM read": lambda row: size_text(row["dram_read"]),
+    "DRAM write": lambda row: size_text(row["dram_write"]),
+    "on-chip read": lambda row: size_text(row["vtcm_read"]),
+    "on-chip write": lambda row: size_text(row["vtcm_write"]),
+    "read/needed": lambda row: f"{row['read_ratio']:.2f}x",
+    "reopened groups": lambda row: str(len(row["staged_groups"])),
 }
 
 
@@ -96,14 +101,7 @@ def _row(figures: PassFigures) -> dict[str, Any]:
 
 
 def _print_table(outcome: Outcome) -> None:
-    table = [["rows", "context", *_COLUMNS.values(), "read/needed", "reopened groups"]]
-    for row in map(_row, outcome.passes):
-        sizes = (size_text(row[column]) for column in _COLUMNS)
-        ending = f"{row['read_ratio']:.2f}x", str(len(row["staged_groups"]))
-        table.append([str(row["rows"]), str(row["context"]), *sizes, *ending])
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for line in table:
-        print("  ".join(map(str.rjust, line, widths)))
+    print(*table_lines(_COLUMNS, list(map(_row, outcome.passes))), sep="\n")
     print("Weights and KV are what one pass needs. Reads and writes are the compiler's figures, not measurements.")
     print(
         f"{counted(len(outcome.group_bytes), 'group')}, {size_text(sum(outcome.group_bytes))} in all and the largest "

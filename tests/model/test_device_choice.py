@@ -1,9 +1,11 @@
 """Which device `load` chooses, with CPU back ends dressed as accelerators of known speed and soundness."""
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -109,11 +111,12 @@ def test_auto_never_picks_a_stand_in_for_hardware(plug_in, kind, capsys):
 @pytest.mark.parametrize(
     "spoil",
     [
-        *map(garbage_at, (1, 4, 32)),
+        *map(garbage_at, (1, 4, 32, 70)),
+        lambda answer, rows: garbage_at(70)(answer, rows) if answer.token % 4 == 0 else answer,
         lambda answer, _rows: answer._replace(logits=answer.logits * np.nan),
         lambda answer, _rows: answer._replace(token=int(answer.logits.argmin())),
     ],
-    ids=["decode", "few rows", "prefill", "nan", "sampler"],
+    ids=["decode", "few rows", "block", "prefill", "some rows", "nan", "sampler"],
 )
 def test_wrong_numbers_fail_the_self_test(plug_in, spoil, capsys):
     plug_in(spoil=spoil)
@@ -155,6 +158,39 @@ def test_an_interrupted_self_test_is_no_verdict(plug_in):
     assert answer().stats.device == "opencl"
 
 
+def test_a_passing_failure_is_no_verdict(plug_in):
+    plug_in(fail=DeviceUnavailable("its compiler ran out of memory"))
+    assert answer().stats.device == "cpu"
+    plug_in()
+    assert answer().stats.device == "opencl"
+
+
+def test_drivers_are_not_loaded_again_to_find_nothing(plug_in):
+    plug_in(kind="cpu")
+    answer()
+    plug_in()
+    assert answer().stats.device == "cpu"
+    execute(["devices"])
+    assert answer().stats.device == "opencl"
+
+
+def test_closing_releases_the_device_at_once(plug_in):
+    started = plug_in(MIDDLING)
+    gc.disable()
+    try:
+        with tilefill.load(LLAMA) as model:
+            model.generate(PROMPT, max_tokens=2)
+        assert weakref.ref(started.pop())() is None
+    finally:
+        gc.enable()
+
+
+def test_bench_says_where_each_test_ran(plug_in, capsys):
+    plug_in(MIDDLING)
+    assert execute(["bench", str(LLAMA), "-p", "32", "-n", "2", "-r", "1", "--json"]) == 0
+    assert [row["device"] for row in json.loads(capsys.readouterr().out)["results"]] == ["opencl", "cpu", "opencl+cpu"]
+
+
 def test_a_device_that_will_not_start(plug_in, capsys):
     plug_in(fail=tilefill.OutOfMemory("it has 1 MB; use q4"))
     assert answer().stats.device == "cpu"
@@ -185,7 +221,7 @@ def test_devices_explains_the_choice(plug_in, capsys):
     assert execute(["devices", str(LLAMA), "--json"]) == 0
     fields = json.loads(capsys.readouterr().out)
     assert [each["name"] for each in fields["accelerators"]] == ["Pretend 830"]
-    assert fields["choice"]["device"] == "opencl"
+    assert fields["choice"]["device"] == "opencl+cpu"
     assert "for prefill and 8.00x for decode" in fields["choice"]["reasons"][0]
 
 
@@ -197,5 +233,6 @@ def test_an_emulators_time_is_never_given_as_speed(plug_in, capsys, monkeypatch,
     assert {row["source"] for row in json.loads(capsys.readouterr().out)["results"]} == {source}
     assert execute(["run", str(LLAMA), "--device", "opencl", "-p", "hi", "-n", "2"]) == 0
     assert ("tokens/s" in capsys.readouterr().err) == (kind == "gpu")
+    assert answer(device="opencl").stats.source == source
     cost = tilefill.load(LLAMA, device="opencl")._runtime.cost
     assert (cost.rows, cost.stepped, cost.source == "measured") == ((4, 32, 64), True, kind == "gpu")

@@ -22,7 +22,7 @@ class Pair:
         """`suits_cpu` is asked about the number of rows in a pass that are not sparse."""
         self.graph, self.device, self.multiplier = accelerator.graph, accelerator.device, cpu.multiplier
         self.kernel, self.pages = f"{accelerator.kernel} + {cpu.kernel}", min(accelerator.pages, cpu.pages)
-        self._devices, self._suits_cpu, self._latest = (accelerator, cpu), suits_cpu, accelerator
+        self._devices, self._suits_cpu, self.latest = (accelerator, cpu), suits_cpu, accelerator
         self._holds = np.zeros((2, self.pages, PAGE_SLOTS), bool)
         """Whether each device has each slot's latest value."""
 
@@ -39,7 +39,7 @@ class Pair:
             holds[target] = holds[source]
 
     def op_seconds(self) -> list[float]:
-        return self._latest.op_seconds()
+        return self.latest.op_seconds()
 
     def run(self, batch: Batch) -> list[Answer]:
         sides = [_CPU if sequence in batch.sparse else _ACCELERATOR for sequence in batch.sequences]
@@ -48,12 +48,12 @@ class Pair:
         parts = {side: _rows_of(batch, [row for row, at in enumerate(sides) if at == side]) for side in set(sides)}
         for side, part in parts.items():
             self._prepare(side, part)
-        self._latest = self._devices[min(parts)]
+        self.latest = self._devices[min(parts)]
         if len(parts) == 1:
-            return self._latest.run(batch)
+            return self.latest.run(batch)
         with ThreadPoolExecutor(1) as beside:
             checks = beside.submit(self._devices[_CPU].run, parts[_CPU])
-            answers = iter(self._latest.run(parts[_ACCELERATOR])), iter(checks.result())
+            answers = iter(self.latest.run(parts[_ACCELERATOR])), iter(checks.result())
         return [next(answers[sides[query.row]]) for query in batch.queries]
 
     def _prepare(self, side: int, batch: Batch) -> None:

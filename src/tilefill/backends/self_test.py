@@ -1,44 +1,54 @@
 """Drivers return garbage without an error, and often only at some shapes. So a device is tried on the real model."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from tilefill.backends.base import Backend, Batch
 from tilefill.errors import DeviceUnavailable
 from tilefill.step import Query, pages_for
 
-_PASSES = (32, 4, 1, 1, 1)
-"""Rows: prefill, a few, and decoding, which have different kernels. Each pass reads the KV of those before it."""
-_TOLERANCE = 0.25
+_PASSES = (70, 32, 4, 1, 1, 1)
+"""Rows: prefill, a block, a few, and decoding, which have different kernels. Each reads the KV of those before it."""
+_TYPICAL, _WORST = 0.25, 0.8
 """Two sound back ends round differently, and differ by a few percent. Unrelated logits differ by more than 1."""
+
+
+class WrongNumbers(DeviceUnavailable):
+    def __init__(self, rows: int, problem: str) -> None:
+        super().__init__(
+            f"it failed its self-test: in a pass of {rows} rows its logits {problem}; "
+            "update its driver, or see the troubleshooting table in docs/devices.md"
+        )
 
 
 def self_test(device: Backend, trusted: Backend) -> None:
     """Overwrites the first KV pages, so it must run before any request does."""
-    tokens, start = np.random.default_rng(0).integers(device.graph.spec.vocab, size=sum(_PASSES)).tolist(), 0
     errors: dict[int, list[float]] = {}
-    for rows in _PASSES:
-        at = list(range(start, start := start + rows))
-        queries = [Query(row, logits=True) for row in range(rows)]
-        table = list(range(pages_for(start)))
-        batch = Batch(tokens[at[0] : start], at, at, [each + 1 for each in at], [0] * rows, [table], [], queries)
-        answers = device.run(batch)
+    for batch in _batches(device.graph.spec.vocab):
+        answers, rows = device.run(batch), len(batch.tokens)
         actual, wanted = (np.array([answer.logits for answer in each]) for each in (answers, trusted.run(batch)))
         if not np.isfinite(wanted).all():
             return  # the model is at fault, and its first request will say so
         if not np.isfinite(actual).all():
-            raise _failure(rows, "are not finite")
+            raise WrongNumbers(rows, "are not finite")
         if any(answer.logits is not None and answer.logits[answer.token] < answer.logits.max() for answer in answers):
-            raise _failure(rows, "do not match the tokens that it chose")
+            raise WrongNumbers(rows, "do not match the tokens that it chose")
         # A reward model's one or two scores may be near zero, where a ratio means nothing.
         scale = np.maximum(np.linalg.norm(wanted, axis=1), 1)
         errors.setdefault(rows, []).extend(np.linalg.norm(actual - wanted, axis=1) / scale)
     for rows, each in errors.items():
-        if (error := np.median(each)) > _TOLERANCE:
-            raise _failure(rows, f"differ from the CPU's by {error:.0%}")
+        if np.median(each) > _TYPICAL or max(each) > _WORST:
+            raise WrongNumbers(rows, f"differ from the CPU's by up to {max(each):.0%}")
 
 
-def _failure(rows: int, problem: str) -> DeviceUnavailable:
-    return DeviceUnavailable(
-        f"it failed its self-test: in a pass of {rows} rows its logits {problem}; "
-        "update its driver, or see the troubleshooting table in docs/devices.md"
-    )
+def _batches(vocab: int) -> Iterator[Batch]:
+    tokens, end = np.random.default_rng(0).integers(vocab, size=sum(_PASSES)).tolist(), 0
+    for rows in _PASSES:
+        at = list(range(end, end := end + rows))
+        # The middle passes see ahead and read a stand-in, as diffusion does.
+        is_causal = rows in (_PASSES[0], 1)
+        visible = [position + 1 if is_causal else end for position in at]
+        stand_ins = [] if is_causal else [(row, at[0], at[-1]) for row in range(1, rows)]
+        queries, table = [Query(row, logits=True) for row in range(rows)], list(range(pages_for(end)))
+        yield Batch(tokens[at[0] : end], at, at, visible, [0] * rows, [table], stand_ins, queries)

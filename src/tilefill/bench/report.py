@@ -8,6 +8,7 @@ from tilefill.tables import Columns, table_lines
 
 _TEST_COLUMNS: Columns = {
     "test": lambda row: row["test"] + (f" @ {row['depth']}" if row.get("depth") else ""),
+    "on": lambda row: row["device"] * (row["device"] != "cpu"),
     "tokens/s": lambda row: f"{row['tokens_per_s']:.1f}",
     "peer": lambda row: f"{row['peer']['tokens_per_s']:.1f}" if "peer" in row else "",
     "ratio": lambda row: f"{row['ratio']:.2f}x" if "ratio" in row else "",
@@ -40,7 +41,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     if results[0]["source"] == "emulated":
         yield f"Emulated on {machine['cpu']}, {machine['kernel']}: these times say nothing of a device's speed"
     elif accelerator := report["accelerator"]:
-        yield f"Measured on {accelerator['name']}, driver {accelerator['driver']}, {machine['kernel']}"
+        yield f"Measured on {accelerator['name']}, driver {accelerator['driver']} (rows that name it)"
     else:
         yield (
             f"Measured on {machine['cpu']}, {machine['kernel']}, {machine['threads']} threads: "

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefill.backends.base import Backend, Batch
+from tilefill.backends.pair import Pair
 from tilefill.decoding.default import default_decoder
 from tilefill.decoding.request import Decoder, Decoding, Request
 from tilefill.engine.engine import Engine
@@ -28,10 +29,13 @@ class _Metered:
     def __init__(self, backend: Backend) -> None:
         self.graph, self.device, self.kernel, self.pages = backend.graph, backend.device, backend.kernel, backend.pages
         self._backend, self.multiplier = backend, backend.multiplier
+        self.devices: dict[str, None] = {}
+        """Those that ran the passes."""
         self.history: list[list[float]] = []
 
     def run(self, batch: Batch) -> list[Answer]:
         answers = self._backend.run(batch)
+        self.devices[(self._backend.latest if isinstance(self._backend, Pair) else self._backend).device] = None
         self.history.append(self._backend.op_seconds())
         return answers
 
@@ -44,10 +48,10 @@ class _Metered:
     def op_seconds(self) -> list[float]:
         return self.history[-1]
 
-    def take(self) -> NDArray[np.float64]:
-        """[pass, op] seconds since the last call."""
-        history, self.history = self.history, []
-        return np.array(history)
+    def take(self) -> tuple[NDArray[np.float64], str]:
+        """[pass, op] seconds since the last call, and where they were spent."""
+        taken, self.history, self.devices = (np.array(self.history), "+".join(self.devices)), [], {}
+        return taken
 
 
 @dataclass
@@ -55,6 +59,7 @@ class Sample:
     seconds: float
     op_seconds: NDArray[np.float64]
     """[pass, op]"""
+    device: str
     stats: Stats | None = None
     gaps: list[float] = field(default_factory=list)
     """Seconds between one delivery of tokens and the next."""
@@ -86,7 +91,7 @@ class Stopwatch:
                 started = time.perf_counter()
                 for step in planned:  # noqa: UP028 (a list cannot be sent the answers)
                     yield step
-                samples.append(Sample(time.perf_counter() - started, self._backend.take()))
+                samples.append(Sample(time.perf_counter() - started, *self._backend.take()))
 
         self._engine.run(Job(script(), pages_for(depth + rows * steps), use_prefix_cache=False))
         return samples
@@ -111,7 +116,7 @@ class Stopwatch:
             prompt, max_tokens=tokens, ignore_eos=True, seed=0, temperature=temperature, decoder=watched
         )
         assert last.result
-        return Sample(last.result.stats.total_s, self._backend.take(), last.result.stats, np.diff(arrivals).tolist())
+        return Sample(last.result.stats.total_s, *self._backend.take(), last.result.stats, np.diff(arrivals).tolist())
 
     def _tokens(self, count: int) -> list[int]:
         tokens: list[int] = self._random.integers(self._runtime.spec.vocab, size=count).tolist()

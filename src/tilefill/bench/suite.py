@@ -103,6 +103,7 @@ def _peer_model(runtime: Runtime, plan: Plan) -> Iterator[Path | None]:
 def _rates(test: str, tokens: int, samples: list[Sample], plan: Plan) -> Row:
     seconds = median(sample.seconds for sample in samples)
     row = {"test": test, "tokens_per_s": tokens / seconds, "samples_s": [sample.seconds for sample in samples]}
+    row["device"] = samples[0].device
     return row | ({"joules_per_token": plan.power.stop() * seconds / tokens} if plan.power else {})
 
 
@@ -153,6 +154,8 @@ def _outside_ops_share(sample: Sample) -> float:
 
 def _against_limits(runtime: Runtime, plan: Plan, test: _Test, sample: Sample, limits: Limits | None) -> Row:
     profiles = profile_ops(runtime, sample.op_seconds, test.rows, test.steps, plan.depth)
+    if sample.device == "hexagon":  # only whole stages can be timed there
+        return {}
     if limits is None:
         return {"ops": list(map(asdict, profiles))}
     pass_seconds = sample.seconds / len(sample.op_seconds)

@@ -53,13 +53,13 @@ def ranking(result: Result) -> list[str]:
     return lines + [f"and {len(result.candidates) - _LISTED} more"] * (len(result.candidates) > _LISTED)
 
 
-def summary(result: Result, *, filled_gap: bool = False, emulated: bool = False) -> str:
+def summary(result: Result, *, filled_gap: bool = False) -> str:
     stats = result.stats
     speed = f"{stats.tokens_per_s:.1f} tokens/s, first token in {stats.ttft_s:.2f} s"
     line = (
         f"{counted(stats.output_tokens, 'token')} in {counted(stats.passes, 'pass', 'passes')}, "
         f"{stats.output_tokens / max(stats.passes, 1):.2f} tokens per pass, "
-        f"{'not timed' if emulated else speed}, {stats.kernel}"
+        f"{'not timed' if stats.source == 'emulated' else speed}, {stats.kernel}"
     )
     if not result.text.strip():
         line += "; the answer is empty"

@@ -1,6 +1,7 @@
 """`tilefill bench`"""
 
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -13,6 +14,7 @@ from tilefill.cli.options import decoder_options, json_option, load_options
 from tilefill.cli.output import print_json
 from tilefill.decoding.request import Decoder
 from tilefill.errors import InvalidOption
+from tilefill.loading.devices import ACCELERATORS
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.plots import check_plot_path
 
@@ -61,11 +63,12 @@ def command(
         raise InvalidOption("--peer-model is for the peer; add --peer with the path of llama-bench")
     if picture:
         check_plot_path(picture)
+        if load.device in ACCELERATORS:
+            raise InvalidOption("--plot draws the CPU's roofline; drop it, or use --device cpu")
+        load = replace(load, device="cpu") if load.device == "auto" else load
     program, power = peer and find_program(peer), PowerMeter(power_command) if power_command else None
     runtime = start(model, load)
     with closing(runtime.engine):
-        if picture and runtime.placement.accelerator:
-            raise InvalidOption("--plot draws the CPU's roofline; drop it, or add --device cpu")
         results = run_suite(runtime, Plan(lengths, tokens, depth, repeats, decoder, program, peer_model, power))
     if as_json:
         print_json(results)

@@ -9,8 +9,9 @@ from tilefill import _native, host
 from tilefill.backends.cpu import chosen_kernel
 from tilefill.cli.options import json_option, load_options
 from tilefill.cli.output import print_facts, print_json
-from tilefill.errors import DeviceUnavailable
+from tilefill.errors import TilefillError
 from tilefill.loading.devices import ACCELERATORS, NEVER_CHOSEN, find
+from tilefill.loading.measurements import forget_absences
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.progress import size_text
 
@@ -24,6 +25,7 @@ def command(name: str | None, as_json: bool, load: LoadOptions) -> None:
 
     With a MODEL, test and time the accelerators on it, and say which would run it and why.
     """
+    forget_absences()
     accelerators = [entry for device in ACCELERATORS for entry in _accelerators(device)]
     fields = {
         "cpu": host.cpu_name(),
@@ -46,7 +48,7 @@ def command(name: str | None, as_json: bool, load: LoadOptions) -> None:
 def _accelerators(device: str) -> list[dict[str, Any]]:
     try:
         found = [(each.name, each.driver, each.kind, NEVER_CHOSEN.get(each.kind)) for each in find(device)]
-    except DeviceUnavailable as error:
+    except TilefillError as error:
         return [{"device": device, "name": None, "driver": None, "kind": None, "obstacle": str(error)}]
     return [
         {"device": device, **dict(zip(("name", "driver", "kind", "obstacle"), each, strict=True))} for each in found
@@ -57,7 +59,11 @@ def _choice(name: str, load: LoadOptions) -> dict[str, Any]:
     runtime = start(name, load)
     with closing(runtime.engine):
         backend = runtime.engine.backend
-        return {"device": backend.device, "kernel": backend.kernel, "reasons": runtime.placement.reasons}
+        return {
+            "device": backend.device,
+            "kernel": backend.kernel,
+            "reasons": runtime.placement.reasons or [load.needs_cpu or "no accelerator was a candidate"],
+        }
 
 
 def _in_words(fields: dict[str, Any]) -> dict[str, object]:
@@ -74,6 +80,5 @@ def _in_words(fields: dict[str, Any]) -> dict[str, object]:
         facts[f"Accelerator {number}"] = f"{each['device']}: {found}"
     if choice := fields["choice"]:
         facts["Runs on"] = "{device} ({kernel})".format_map(choice)
-        reasons = choice["reasons"] or ["no accelerator was a candidate"]
-        facts |= {f"Reason {number}": reason for number, reason in enumerate(reasons, 1)}
+        facts |= {f"Reason {number}": reason for number, reason in enumerate(choice["reasons"], 1)}
     return facts

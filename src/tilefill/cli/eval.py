@@ -127,7 +127,8 @@ class _Sitting:
         ]
         with Model(start(self.name, self.load)) as model:
             for (generation, _), journal, each in zip(runs, journals, settings, strict=True):
-                scored.append((tally(answer_tasks(model, exam, generation, journal, together=self.together)), each))
+                outcomes = answer_tasks(model, exam, generation, journal, together=self.together)
+                scored.append((tally(outcomes, model._runtime.time_source), each))
                 model._runtime.engine.prefix_cache.clear()  # or the next run would find its prompts done
         return scored
 
@@ -159,7 +160,11 @@ def _report_scaling(
         curve = [{"candidates": count, **asdict(score)} for count, score in scores.items()]
         print_json(asdict(scored[-1][0]) | {"settings": scored[-1][1], "curve": curve})
     else:
-        print_facts({f"N = {count}": f"{_in_words(score)}, {score.total_s:.1f} s" for count, score in scores.items()})
+        print_facts({f"N = {count}": f"{_in_words(score)}, {_time(score)}" for count, score in scores.items()})
+
+
+def _time(score: Accuracy) -> str:
+    return "not timed" if score.source == "emulated" else f"{score.total_s:.1f} s"
 
 
 def _in_words(score: Accuracy) -> str:
@@ -177,7 +182,7 @@ def _report_accuracy(scored: tuple[Accuracy, dict[str, Any]], as_json: bool) -> 
             "Accuracy": _in_words(score),
             "Cut off": f"{counted(score.truncated, 'answer')}, by the token limit",
             "Output": f"{counted(score.output_tokens, 'token')}, {score.output_tokens / score.passes:.2f} per pass",
-            "Cost": f"{counted(score.passes, 'pass', 'passes')}, {counted(score.rows, 'row')}, {score.total_s:.1f} s",
+            "Cost": f"{counted(score.passes, 'pass', 'passes')}, {counted(score.rows, 'row')}, {_time(score)}",
         }
     )
 

@@ -75,7 +75,7 @@ def command(
                 )
                 for line in ranking(result):
                     notice(line)
-            notice(summary(result, filled_gap=suffix is not None, emulated=runtime.time_source == "emulated"))
+            notice(summary(result, filled_gap=suffix is not None))
             return result.text
 
         if question is None:

@@ -92,6 +92,7 @@ class Engine:
     def close(self) -> None:
         self._closed = True
         self._turn.run(self._reap)
+        self.pool.reclaim = lambda: False  # a cycle, which would keep the device's memory until a collection
         if self.trace:
             self.trace.close()
 

@@ -33,6 +33,8 @@ class Accuracy:
     rows: int
     output_tokens: int
     total_s: float
+    source: str = "measured"
+    """Of the time."""
 
 
 def answer_tasks(
@@ -62,7 +64,7 @@ def answer_tasks(
     return [outcomes[index] for index in range(len(exam.tasks))]
 
 
-def tally(outcomes: Sequence[Outcome]) -> Accuracy:
+def tally(outcomes: Sequence[Outcome], source: str = "measured") -> Accuracy:
     correct = sum(outcome.correct for outcome in outcomes)
     return Accuracy(
         accuracy=correct / len(outcomes),
@@ -74,6 +76,7 @@ def tally(outcomes: Sequence[Outcome]) -> Accuracy:
         rows=sum(outcome.rows for outcome in outcomes),
         output_tokens=sum(outcome.output_tokens for outcome in outcomes),
         total_s=sum(outcome.seconds for outcome in outcomes),
+        source=source,
     )
 
 

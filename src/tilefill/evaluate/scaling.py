@@ -22,6 +22,10 @@ def draw_scaling(scores: Mapping[int, Accuracy], title: str, path: Path) -> None
     axes.errorbar(seconds, percents, errors, fmt="o-", capsize=3)
     for count, point in zip(scores, zip(seconds, percents, strict=True), strict=True):
         axes.annotate(f"N = {count}", point, xytext=(6, -12), textcoords="offset points")
-    axes.set(xlabel="seconds a task, measured", ylabel="% right, with 95% intervals", xlim=(0, 1.15 * max(seconds)))
+    axes.set(
+        xlabel=f"seconds a task, {scores[1].source}",
+        ylabel="% right, with 95% intervals",
+        xlim=(0, 1.15 * max(seconds)),
+    )
     axes.grid(alpha=0.3)
     save_figure(figure, path)

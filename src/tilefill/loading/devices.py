@@ -1,13 +1,15 @@
 """Chooses where a model runs: finds accelerators, tests them against the CPU, and compares their measured costs."""
 
 import os
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 
-from tilefill import host
+from tilefill import backends, host
 from tilefill.backends.accelerator import Accelerator, Device
 from tilefill.backends.base import Backend
 from tilefill.backends.cpu import CpuBackend
@@ -17,7 +19,7 @@ from tilefill.checkpoint.packed import Packed
 from tilefill.cost import CostTable
 from tilefill.engine.measure import measure_costs, tile_costs
 from tilefill.errors import DeviceUnavailable, TilefillError
-from tilefill.loading.measurements import kept_cost, kept_verdict
+from tilefill.loading.measurements import kept_absence, kept_cost, kept_verdict
 from tilefill.progress import notice
 
 ACCELERATORS = {"hexagon": "onnxruntime_qnn", "opencl": "pyopencl"}
@@ -35,6 +37,10 @@ class Placement:
     accelerator: Accelerator | None = None
     reasons: list[str] = field(default_factory=list)
     """What was tried, and how it fared."""
+
+    @property
+    def time_source(self) -> str:
+        return "emulated" if self.accelerator and self.accelerator.kind == "emulator" else "measured"
 
 
 def find(device: str) -> list[Accelerator]:
@@ -74,9 +80,11 @@ class Candidate:
 
     @property
     def _conditions(self) -> object:
-        prefix = f"TILEFILL_{self.accelerator.device.upper()}_"
-        switches = sorted(setting for setting in os.environ.items() if setting[0].startswith(prefix))
-        return self.accelerator.name, self.accelerator.driver, switches, self.threads
+        device = self.accelerator.device
+        code = Path(backends.__file__).with_name(device).glob("*.*")
+        binaries = (self.packed.path.parent / device).glob("*")  # their names hash what they were compiled from
+        files = sorted((path.name, path.stat().st_size) for path in (*code, *binaries))
+        return self.accelerator.name, self.accelerator.driver, _switches(device), self.threads, files
 
     def placed(self, reasons: list[str], cpu_cost: CostTable | None = None) -> Placement:
         """With `cpu_cost`, each pass goes where it is cheaper."""
@@ -87,8 +95,10 @@ class Candidate:
         # An NPU leaves the CPU idle, and pads a few rows to a whole tile.
         has_sparse_path = bool(self.device.row_buckets) and self.packed.spec.sees_ahead
         shares = cpu_cost is not None and any(map(suits_cpu, range(1, _PREFILL_ROWS + 1)))
+        backend: Backend = Pair(self.device, self.cpu, suits_cpu) if shares or has_sparse_path else self.device
+        backend.device += "+cpu" * shares
         return Placement(
-            Pair(self.device, self.cpu, suits_cpu) if shares or has_sparse_path else self.device,
+            backend,
             lambda: self.cost.except_where(suits_cpu, cpu_cost) if shares and cpu_cost else self.cost,
             self.accelerator,
             reasons,
@@ -112,7 +122,7 @@ def place_best(cpu: Placement, candidate_for: Callable[[Accelerator], Candidate]
     """The accelerator that gains most on the CPU, for the passes at which it gains; else the CPU."""
     reasons: list[str] = []
     best: tuple[float, Candidate] | None = None
-    for accelerator in _real_accelerators(reasons):
+    for accelerator in (each for device in ACCELERATORS for each in _real_accelerators(device)):
         try:
             candidate = candidate_for(accelerator)
             candidate.check(retry=f"--device {accelerator.device} tests it again")
@@ -135,13 +145,21 @@ def place_best(cpu: Placement, candidate_for: Callable[[Accelerator], Candidate]
     return Placement(cpu.backend, cpu.cost, None, reasons)
 
 
-def _real_accelerators(reasons: list[str]) -> Iterator[Accelerator]:
-    for device, module in ACCELERATORS.items():
+def _real_accelerators(device: str) -> list[Accelerator]:
+    """`tilefill devices` says why there are none."""
+
+    def search() -> list[Accelerator]:
         try:
-            if find_spec(module):
-                yield from (accelerator for accelerator in find(device) if accelerator.kind not in NEVER_CHOSEN)
-        except DeviceUnavailable as error:
-            reasons.append(f"{device} is not used: {error}")
+            return [accelerator for accelerator in find(device) if accelerator.kind not in NEVER_CHOSEN]
+        except TilefillError:
+            return []
+
+    return kept_absence((device, sys.prefix, _switches(device)), search) if find_spec(ACCELERATORS[device]) else []
+
+
+def _switches(device: str) -> list[tuple[str, str]]:
+    prefixes = f"TILEFILL_{device.upper()}_", "OCL_", "LD_LIBRARY_PATH"
+    return sorted(setting for setting in os.environ.items() if setting[0].startswith(prefixes))
 
 
 def _seconds(cost: CostTable, rows: int) -> float:

@@ -3,22 +3,34 @@
 import contextlib
 import hashlib
 import json
+import shutil
+import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
 
 from tilefill import _native
+from tilefill.backends.self_test import WrongNumbers
 from tilefill.checkpoint.packed import Packed
 from tilefill.cost import CostTable
 from tilefill.errors import DeviceUnavailable, InvalidOption, TilefillError
 from tilefill.files import cache_root, read_json, write_atomically
 
+_Found = TypeVar("_Found")
+_ABSENCES, _ABSENCE_SECONDS = "absences", 3600
 _UNFINISHED = "its last self-test never finished, so its driver may have crashed"
 
 
 def _path(folder: str, packed: Packed, conditions: object) -> Path:
     shapes = [(tensor.shape, tensor.format.name) for tensor in packed.tensors.values()]
-    key = repr((conditions, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
-    return cache_root() / folder / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.json"
+    key = _key((conditions, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
+    return cache_root() / folder / f"{key}.json"
+
+
+def _key(conditions: object) -> str:
+    return hashlib.sha256(repr(conditions).encode()).hexdigest()[:32]
 
 
 def kept_cost(packed: Packed, conditions: object, measure: Callable[[], CostTable]) -> CostTable:
@@ -33,30 +45,47 @@ def kept_cost(packed: Packed, conditions: object, measure: Callable[[], CostTabl
 
 
 def kept_verdict(packed: Packed, conditions: object, test: Callable[[], None], retry: str | None) -> None:
-    """Raises DeviceUnavailable unless `test` passes, or once did. With `retry`, a remedy, a failure stands."""
-    path = _path("verdicts", packed, conditions)
+    """Raises unless `test` passes, or once did. With `retry`, a remedy, wrong numbers and crashes stand."""
+    path = _path("verdicts", packed, (conditions, packed.origin))
 
     def keep(problem: str | None) -> None:
         with contextlib.suppress(TilefillError):
             write_atomically(path, json.dumps({"problem": problem}))
 
-    try:
-        known = read_json(path)["problem"]
-    except (TilefillError, KeyError):
-        pass
-    else:
+    with contextlib.ExitStack() as held:
+        with contextlib.suppress(OSError):  # another process's test, under way, must not look like a crash
+            path.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(path.with_suffix(".lock")))
+        known = ""
+        with contextlib.suppress(TilefillError, KeyError):
+            known = read_json(path)["problem"]
         if known is None:
             return
-        if retry:
+        if known and retry:
             raise DeviceUnavailable(f"{known}; {retry}")
-    keep(_UNFINISHED)  # which stays if the driver takes the process down
-    try:
-        test()
-    except DeviceUnavailable as error:
-        keep(str(error))
-        raise
-    except BaseException:
-        with contextlib.suppress(OSError):
-            path.unlink()
-        raise
-    keep(None)
+        keep(_UNFINISHED)  # which stays if the driver takes the process down
+        try:
+            test()
+        except WrongNumbers as error:
+            keep(str(error))
+            raise
+        except BaseException:
+            keep("")
+            raise
+        keep(None)
+
+
+def kept_absence(conditions: object, search: Callable[[], list[_Found]]) -> list[_Found]:
+    """Loading a driver takes time and memory, so a search that found nothing is not repeated for an hour."""
+    path = cache_root() / _ABSENCES / _key(conditions)
+    with contextlib.suppress(OSError):
+        if 0 <= time.time() - path.stat().st_mtime < _ABSENCE_SECONDS:
+            return []
+    if not (found := search()):
+        with contextlib.suppress(TilefillError):
+            write_atomically(path, "")
+    return found
+
+
+def forget_absences() -> None:
+    shutil.rmtree(cache_root() / _ABSENCES, ignore_errors=True)

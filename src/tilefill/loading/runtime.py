@@ -113,8 +113,7 @@ class Runtime:
 
     @property
     def time_source(self) -> str:
-        accelerator = self.placement.accelerator
-        return "emulated" if accelerator and accelerator.kind == "emulator" else "measured"
+        return self.placement.time_source
 
     @property
     def spec(self) -> ModelSpec:
@@ -140,7 +139,10 @@ def start(name: Name | Source, options: LoadOptions, main: Runtime | None = None
     trace = None
     if options.trace is not None:
         header = {"model": source.name, "spec": source.spec.to_json(), "quant": source.quant, "kv": options.kv}
-        trace = TraceWriter(Path(options.trace), header | {"device": backend.device, "cost": cost.to_json()})
+        trace = TraceWriter(
+            Path(options.trace),
+            header | {"device": backend.device, "source": placement.time_source, "cost": cost.to_json()},
+        )
     cached_pages = backend.pages // 2 if main else pages_for(context)
     engine = Engine(backend, pass_rows_for(cost), cached_pages, trace, isinstance(backend, Pair), price)
     seconds = time.perf_counter() - started

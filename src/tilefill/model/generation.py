@@ -87,6 +87,7 @@ class Generation:
             seed=self._request.seed,
             peak_memory_bytes=host.peak_memory(),
             simulated=self._simulated(len(tokens)) if self._runtime.engine.price else None,
+            source=self._runtime.time_source,
         )
         return Result(self._transcript.text, tokens, self._transcript.finish_reason, stats, list(self._candidates))
 

@@ -62,7 +62,7 @@ class Model:
         return self.generate_many([prompt], **options)[0]
 
     def generate_many(self, prompts: Iterable[Prompt], **options: Unpack[OptionKeywords]) -> list[Result]:
-        """Answer several prompts in shared passes. Each result equals that of its own single run."""
+        """Answer several prompts in shared passes. On the CPU each result equals that of its own single run."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise InvalidOption(f"prompts is {prompts!r:.40}; give a list of prompts, or call generate")
         engine = self._runtime.engine

@@ -35,6 +35,8 @@ class Stats:
     seed: int
     peak_memory_bytes: int
     simulated: Simulated | None = None
+    source: str = "measured"
+    """Or `emulated`, when the times are an emulator's and say nothing of a device."""
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from tilefill.backends.accelerator import Halves
 from tilefill.backends.base import Batch, kv_page_bytes
 from tilefill.backends.ends import CpuEnds
 from tilefill.backends.hexagon.binaries import graph_name
-from tilefill.backends.hexagon.buckets import Bucket
+from tilefill.backends.hexagon.buckets import Bucket, with_scratch
 from tilefill.backends.hexagon.catalogue import Catalogue
 from tilefill.backends.hexagon.chips import Chip
 from tilefill.backends.hexagon.groups import address_budget, staged_groups
@@ -41,7 +41,7 @@ class HexagonBackend:
         self.row_buckets = self._catalogue.buckets.rows
         # A context that could never fit is refused now, and not midway through an answer.
         sizes = [sum(stage.weight_bytes(packed.tensors) for stage in group) for group in self._catalogue.groups]
-        staged_groups(sizes, kv_page_bytes(self._spec, "f16") * context // PAGE_SLOTS, budget)
+        staged_groups(sizes, kv_page_bytes(self._spec, "f16") * with_scratch(context) // PAGE_SLOTS, budget)
 
         self._library, self._ends = library(), CpuEnds(packed.spec, packed.tensors, threads)
         self._groups, self._window = OpenGroups(chip.soc, budget), Window(packed.spec, self._library.zeros)

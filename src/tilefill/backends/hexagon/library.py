@@ -53,6 +53,13 @@ def sharing(index: int, count: int) -> dict[str, str]:
     return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(index == count - 1))}
 
 
+def _least_model() -> bytes:
+    from onnx import parser
+
+    text = '<ir_version: 11, opset_import: ["" : 23]> keeper (float16[1, 32] x) => (float16[1, 32] y) { y = Relu(x) }'
+    return parser.parse_model(text).SerializeToString()
+
+
 class Library:
     def __init__(self) -> None:
         os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -73,6 +80,7 @@ class Library:
         place = (int(shared.device_mem_type), shared.device_vendor_id, shared.device_id) if shared else (0, 0, 0)
         device_type = onnxruntime.capi.onnxruntime_pybind11_state.OrtDevice
         self._place = device_type(device_type.cpu(), *place)
+        self._keeper: Session = None
 
     def zeros(self, shape: Sequence[int]) -> Halves:
         """For graphs to read and write in place: memory shared with the NPU, where the provider offers that."""
@@ -101,6 +109,8 @@ class Library:
         if self._shared_memory:
             options["enable_htp_shared_memory_allocator"] = "1"
         with _OPENING, _refusing(f"open the binaries in {paths[0].parent}"):
+            # When its last session closes the library forgets the device, and says so on standard output.
+            self._keeper = self._keeper or self._session(_least_model(), {}, options)
             return [
                 self._session(str(path), sharing(index, len(paths)) if shared else {}, options)
                 for index, path in enumerate(paths)

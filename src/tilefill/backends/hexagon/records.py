@@ -9,7 +9,7 @@ from tilefill.errors import CorruptFile, UnsupportedModel
 from tilefill.files import read_json, write_atomically
 
 VERSION = 1
-"""Raise this when the stages, their ports or their lowering change, and have older folders compiled again on loading."""
+"""Raise this when the stages, ports or lowering change, and have older folders compiled again on loading."""
 _FORMAT = "tilefill-hexagon"
 
 

@@ -205,7 +205,9 @@ def test_the_library_is_found_cheaply_and_runs_without_a_word(tmp_path):
     program = (
         "import sys, tilefill; from tilefill.backends import hexagon; hexagon.find();"
         "assert not {'onnx', 'onnxruntime'} & sys.modules.keys();"
-        "print(len(tilefill.load(sys.argv[1], device='hexagon', quant='f16').logits([1, 2])))"
+        "load = lambda: tilefill.load(sys.argv[1], device='hexagon', quant='f16');"
+        "use = lambda models: [(each.logits([1, 2]), each.close()) for each in models];"
+        "use([load(), load(), load()]); print(len(load().logits([1, 2])))"
     )
     home = tmp_path / "home"
     home.mkdir()

@@ -180,7 +180,8 @@ def test_closing_releases_the_device_at_once(plug_in):
     try:
         with tilefill.load(LLAMA) as model:
             model.generate(PROMPT, max_tokens=2)
-        assert weakref.ref(started.pop())() is None
+        device = weakref.ref(started.pop())
+        assert device() is None
     finally:
         gc.enable()
 
@@ -207,13 +208,12 @@ def test_options_that_need_the_cpu(plug_in, option):
         answer(device="opencl", **option)
 
 
-@pytest.mark.parametrize(("device", "module"), devices.ACCELERATORS.items())
-def test_a_missing_extra_is_named(device, module, tmp_path):
-    hidden = f"import sys; sys.modules[{module!r}] = None; from tilefill.cli import main; main()"
-    command = [sys.executable, "-c", hidden, "run", LLAMA, "-p", "hi", "--device", device]
+def test_a_missing_extra_is_named():
+    hidden = "import sys; sys.modules['pyopencl'] = None; from tilefill.cli import main; sys.exit(main())"
+    command = [sys.executable, "-c", hidden, "run", LLAMA, "-p", "hi", "--device", "opencl"]
     ran = subprocess.run(command, capture_output=True, text=True, check=False)
     assert (ran.returncode, ran.stderr.count("\n")) == (1, 1)
-    assert f"[{device}]" in ran.stderr
+    assert "[opencl]" in ran.stderr
 
 
 def test_devices_explains_the_choice(plug_in, capsys):

@@ -69,6 +69,7 @@ class Job:
         while self._sequences:
             pool.truncate(self._sequences.popitem()[1], 0)
         self.work = []
+        self._deliver = lambda _emit: False  # a cycle through its owner would keep a closed model's memory
         self._decoder.close()
 
     def _edit(self, edits: Sequence[Edit], pool: PagePool) -> None:

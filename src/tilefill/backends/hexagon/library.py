@@ -17,8 +17,8 @@ from tilefill.errors import DeviceUnavailable
 Session = Any
 _ONLY_FATAL = 4
 _STARTING = threading.Lock()
-_OPENING = threading.Lock()
-"""Graphs that share weights find each other through the provider's global state."""
+_SILENCING = threading.RLock()
+"""It also keeps openings apart: graphs that share weights find each other through the provider's global state."""
 
 
 @contextlib.contextmanager
@@ -34,30 +34,28 @@ def _refusing(action: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _without_standard_output() -> Iterator[None]:
-    flush = ctypes.CDLL(None).fflush
-    flush(None)
-    kept = os.dup(1)
-    try:
-        with Path(os.devnull).open("wb") as nowhere:
-            os.dup2(nowhere.fileno(), 1)
-        yield
-    finally:
-        flush(None)
-        os.dup2(kept, 1)
-        os.close(kept)
+def without_chatter() -> Iterator[None]:
+    """Points C's `stdout` elsewhere. Python writes to the descriptor, so an answer that is streaming goes on."""
+    libc = ctypes.CDLL(None)
+    stream = ctypes.c_void_p.in_dll(libc, "stdout")
+    with _SILENCING:
+        kept, stream.value = stream.value, _nowhere()
+        try:
+            yield
+        finally:
+            stream.value = kept
+
+
+@cache
+def _nowhere() -> int:
+    fopen = ctypes.CDLL(None).fopen
+    fopen.restype = ctypes.c_void_p
+    return int(fopen(os.devnull.encode(), b"w"))
 
 
 def sharing(index: int, count: int) -> dict[str, str]:
     """The settings for one of several graphs whose weights are in one binary."""
     return {"ep.share_ep_contexts": "1", "ep.stop_share_ep_contexts": str(int(index == count - 1))}
-
-
-def _least_model() -> bytes:
-    from onnx import parser
-
-    text = '<ir_version: 11, opset_import: ["" : 23]> keeper (float16[1, 32] x) => (float16[1, 32] y) { y = Relu(x) }'
-    return parser.parse_model(text).SerializeToString()
 
 
 class Library:
@@ -70,7 +68,7 @@ class Library:
         onnxruntime.set_default_logger_severity(_ONLY_FATAL)
         self._runtime, self._backend_path = onnxruntime, qnn.get_qnn_htp_path()
         # It prints a line whenever it is loaded. This handle keeps it loaded.
-        with _without_standard_output():
+        with without_chatter():
             self._backend = ctypes.CDLL(self._backend_path)
         if not self._devices(qnn.EP_NAME):
             onnxruntime.register_execution_provider_library(qnn.EP_NAME, qnn.get_library_path())
@@ -80,7 +78,6 @@ class Library:
         place = (int(shared.device_mem_type), shared.device_vendor_id, shared.device_id) if shared else (0, 0, 0)
         device_type = onnxruntime.capi.onnxruntime_pybind11_state.OrtDevice
         self._place = device_type(device_type.cpu(), *place)
-        self._keeper: Session = None
 
     def zeros(self, shape: Sequence[int]) -> Halves:
         """For graphs to read and write in place: memory shared with the NPU, where the provider offers that."""
@@ -108,9 +105,7 @@ class Library:
         options = {"soc_model": soc, "htp_performance_mode": "burst"}
         if self._shared_memory:
             options["enable_htp_shared_memory_allocator"] = "1"
-        with _OPENING, _refusing(f"open the binaries in {paths[0].parent}"):
-            # When its last session closes the library forgets the device, and says so on standard output.
-            self._keeper = self._keeper or self._session(_least_model(), {}, options)
+        with without_chatter(), _refusing(f"open the binaries in {paths[0].parent}"):
             return [
                 self._session(str(path), sharing(index, len(paths)) if shared else {}, options)
                 for index, path in enumerate(paths)

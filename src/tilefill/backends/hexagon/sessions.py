@@ -6,7 +6,7 @@ from functools import cache
 
 from tilefill.backends.hexagon.binaries import Image
 from tilefill.backends.hexagon.groups import staged_groups
-from tilefill.backends.hexagon.library import Session, library
+from tilefill.backends.hexagon.library import Session, library, without_chatter
 
 
 class _Opened:
@@ -17,7 +17,8 @@ class _Opened:
 
     def close(self) -> None:
         while self.sessions:
-            self.sessions.popitem()  # last first
+            with without_chatter():
+                self.sessions.popitem()  # last first
 
     __del__ = close
 

@@ -5,6 +5,7 @@ from functools import partial
 
 import pyopencl as cl
 
+from tilefill import host
 from tilefill.backends.accelerator import Accelerator
 from tilefill.backends.opencl.backend import OpenClBackend
 from tilefill.backends.opencl.driver import Target, first_line
@@ -67,6 +68,15 @@ def _is_usable(device: cl.Device) -> bool:
     return bool(general and device.available and device.compiler_available and device.endian_little)
 
 
+def _memory(device: cl.Device) -> int:
+    """A phone's GPU reports memory that other programs already hold."""
+    try:
+        is_unified = device.host_unified_memory
+    except cl.Error:  # OpenCL 2 made the question optional
+        is_unified = True
+    return int(min(device.global_mem_size, host.available_memory()) if is_unified else device.global_mem_size)
+
+
 def _target(device: cl.Device, allowed: list[str]) -> Target:
     extensions = device.extensions.split()
     # OpenCL 3 has subgroups as an option of its core, which need not be listed.
@@ -78,6 +88,6 @@ def _target(device: cl.Device, allowed: list[str]) -> Target:
         device.driver_version.strip(),
         bool(device.type & cl.device_type.GPU),
         tuple(name for name in allowed if FEATURES[name] in extensions),
-        device.global_mem_size,
+        _memory(device),
         device.max_mem_alloc_size,
     )

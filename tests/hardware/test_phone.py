@@ -11,9 +11,9 @@ from tilefill.cli.app import execute
 from tilefill.families.shapes import SHAPES
 from tilefill.graph.spec import Experts
 from tilefill.hardware.phone.device import Phone
-from tilefill.hardware.phone.products import Rows
 from tilefill.hardware.phone.profile import load_phone
 from tilefill.hardware.phone.runs import assumed_run
+from tilefill.hardware.products import Rows
 from tilefill.hardware.profiles import built_in
 
 EXECUTORCH, GENIE, LLADACPP = "8gen3-cpu-executorch", "8elite-npu-genie", "8elite-npu-lladacpp"
@@ -140,7 +140,7 @@ def test_compiled_graphs_pay_for_whole_chunks_and_the_whole_context(sim):
     rows = sim("shape:llama-3.2-1b", "--profile", GENIE, "--prompt-tokens", "56,128,300,3000")
     assert [row["ttft_s"] for row in rows] == pytest.approx([0.0315 * chunks for chunks in (1, 1, 3, 24)], rel=1e-3)
     assert rows[0]["itl_s"] == pytest.approx(rows[-1]["itl_s"])
-    assert rows[0]["utilisation"]["prefill"]["tile"] == pytest.approx(56 / 128)
+    assert rows[0]["utilisation"]["prefill"]["of_tiles"] == pytest.approx(56 / 128)
 
 
 def test_ops_have_shapes_and_bounds_and_energy_follows_power(sim):
@@ -194,6 +194,8 @@ def test_assumptions_are_announced(command):
         ("shape:llada-8b --prompt-tokens 4090", "", "context of 4096"),
         ("shape:llada-8b --output-tokens 99999999999", "", "--output-tokens"),
         ("shape:llada-8b --tokens-per-pass 33", "", "--window"),
+        ("shape:llada-8b --prompt-tokens 8,4090", "", "with --prompt-tokens 4090: "),
+        (f"{FIXTURES / 'llama-reward'} --prompt-tokens 8 --output-tokens 8", "", "reward model"),
         ("--replay trace --window 4", "", "--window"),
     ],
 )
@@ -212,7 +214,7 @@ def test_a_run_and_its_replay_agree(command, sim, tmp_path, family, profile):
     assert f"simulated on {profile}" in err and stats["simulated"].pop("device") == profile
     assert stats["simulated"] == pytest.approx({key: row[key] for key in stats["simulated"]})
     assert (row["passes"], row["output_tokens"]) == (stats["passes"], 12)
-    assert "another device" not in command("sim", "phone", "--replay", trace, "--profile", profile)[2]
+    assert "Warning" not in command("sim", "phone", "--replay", trace, "--profile", profile)[2]
     changed = profile_file(tmp_path, "bytes_per_s = 1e9", base=profile)
     assert "another device" in command("sim", "phone", "--replay", trace, "--profile", changed)[2]
 
@@ -266,3 +268,66 @@ def test_a_trace_with_impossible_experts_is_refused(command, tmp_path):
     fields["spec"]["experts"]["count"] = 0
     trace.write_text(f"{json.dumps(fields)}\n{passes}")
     assert "line 1" in command("sim", "phone", "--replay", trace)[2]
+
+
+@pytest.mark.parametrize(("deliveries", "tokens_a_pass"), [([4, 4], 4), ([6, 1, 1], 1), ([0, 8], None)])
+def test_a_replays_decode_rate_counts_tokens_after_the_first_delivery(sim, tmp_path, deliveries, tokens_a_pass):
+    header = (FIXTURES / "trace-v1" / "medusa.jsonl").read_text().splitlines()[0]
+    step = {"request": 0, "sequence": 0, "substitutes": [], "edits": [], "queried": [0], "chosen": [9]}
+    step |= {"tokens": [9], "positions": [0], "slots": [0], "visible": [1], "confidence": [1]}
+    records = []
+    for count in deliveries:
+        records += [{"seconds": 1, "steps": [step]}] + [{"request": 0, "emitted": [9] * count}] * bool(count)
+    (tmp_path / "trace").write_text("\n".join([header, *map(json.dumps, records)]))
+    (row,) = sim("--replay", tmp_path / "trace")
+    pass_s = row["total_s"] / len(deliveries)
+    expected = (pass_s / tokens_a_pass, tokens_a_pass / pass_s) if tokens_a_pass else (None, None)
+    assert (row["itl_s"], row["decode_tokens_per_s"]) == pytest.approx(expected)
+
+
+def test_a_replay_warns_of_another_model_format_or_kind(command, tmp_path):
+    def warnings(family, *flags):
+        err = command("sim", "phone", "--replay", tmp_path / family, *flags)[2]
+        kinds = ("another device", "another model", "another format", "a diffusion run", "a left-to-right run")
+        return [words for words in kinds if words in err]
+
+    for family in ("llama", "llada"):
+        with tilefill.load(FIXTURES / family, quant="q8", cost_profile=GENIE, trace=tmp_path / family) as model:
+            model.generate([5], max_tokens=2)
+    assert warnings("llama", FIXTURES / "llama", "--quant", "Q8_0") == []
+    assert warnings("llama", "--quant", "q4") == ["another format"]
+    assert warnings("llama", "shape:qwen3-4b", "--quant", "q8") == ["another model"]
+    assert warnings("llama", "shape:llada-8b") == ["another model", "another format", "a left-to-right run"]
+    assert warnings("llada", "shape:qwen3-4b", "--quant", "q8") == ["another model", "a diffusion run"]
+
+
+def test_utilisation_is_of_the_fitted_rates(sim):
+    (row,) = sim("shape:llama-3.2-1b", "--profile", EXECUTORCH, "--quant", "bf16", "--output-tokens", 2)
+    read = row["weight_bytes"] + 2 * 16 * 512 * 129 * load_phone(EXECUTORCH)[1].f16.kv_bits / 8
+    share = read / row["itl_s"] / load_phone(EXECUTORCH)[1].bytes_per_s
+    assert row["utilisation"]["decode"]["of_fitted_bandwidth"] == pytest.approx(share, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("changes", "calibrated"),
+    [
+        ("compute_watts = 1\n[q8]\nbits = 9", True),
+        ("bytes_per_s = 80e9", False),
+        ("graph_rows = [128]", False),
+        ("[q4]\nbits = 2", False),
+        ("[f16]\nrelative_speed = 2", False),
+    ],
+)
+def test_an_override_that_moves_the_speed_ends_calibration(tmp_path, changes, calibrated):
+    assert load_phone(str(profile_file(tmp_path, changes)))[1].q4.calibrated is calibrated
+
+
+def test_a_cost_profiles_suffix_may_be_in_capitals(tmp_path):
+    path = profile_file(tmp_path, "").rename(tmp_path / "MINE.TOML")
+    with tilefill.load(FIXTURES / "llama", cost_profile=path) as model:
+        assert model.generate([5], max_tokens=1).stats.simulated.device.startswith("MINE.TOML")
+
+
+@pytest.mark.parametrize("form", ["--json", "--csv"])
+def test_every_form_says_that_tokens_a_pass_are_assumed(command, form):
+    assert "Tokens a pass are assumed" in command("sim", "phone", "shape:llada-8b", form)[2]

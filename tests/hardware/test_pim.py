@@ -202,7 +202,7 @@ def test_the_pruner_picks_different_trees_for_each_system(sim):
 
 def test_the_engines_own_pruner_chooses(sim, monkeypatch):
     monkeypatch.setattr(Pruner, "choose", lambda self, draft: [0])
-    firsts = [round.levels[0][0] == (round.outcome[0],) for round in rounds_of(read_trace(TRACE), TRACE)[0][:-1]]
+    firsts = [round.levels[0][0] == (round.outcome[0],) for round in rounds_of(read_trace(TRACE))[0][:-1]]
     (row,) = sim(MODEL, "--replay", TRACE, "--pruner", "joules", "--allocation", "static", "--heads", 0)
     assert row["npu"]["trees"] == [{"guesses": ["1"], "steps": 45}]
     assert row["npu"]["tokens_per_step"] == pytest.approx(1 + sum(firsts) / 45, abs=1.01 / 45)
@@ -219,7 +219,7 @@ def test_a_live_runs_trees_are_read_back_and_tokens_past_a_stop_do_not_count(tmp
 
         model.generate(PROMPT, max_tokens=16, ignore_eos=True, decoder=tilefill.Speculative(draft, tree=4))
     trace = read_trace(path)
-    plain, trees = rounds_of(trace, path)
+    plain, trees = rounds_of(trace)
     assert [(round.rows, round.context) for round in plain] == [(1, len(PROMPT) + at) for at in range(1, 16)]
     for at, round in zip(range(len(PROMPT) + 1, len(text), 3), trees, strict=True):
         first, second, _ = round.outcome
@@ -228,7 +228,7 @@ def test_a_live_runs_trees_are_read_back_and_tokens_past_a_stop_do_not_count(tmp
 
     trace = read_trace(TRACE)
     stop = (answer := trace.answers()[0])[20]
-    (rounds,) = rounds_of(replace(trace, spec=replace(trace.spec, stop_tokens=(stop,))), TRACE)
+    (rounds,) = rounds_of(replace(trace, spec=replace(trace.spec, stop_tokens=(stop,))))
     assert sum(round.received for round in rounds) == answer.index(stop) - 1
 
 
@@ -248,7 +248,7 @@ def test_real_speculation_plans_with_the_saved_table(sim, tmp_path, objective):
 
         decoder = tilefill.Speculative(draft, objective=objective)
         assert PROMPT + model.generate(PROMPT, max_tokens=40, ignore_eos=True, decoder=decoder).tokens == text
-    assert rounds_of(read_trace(path), path)[1][-3].rows <= 4  # one sweep, of the 13 rows on offer
+    assert rounds_of(read_trace(path))[1][-3].rows <= 4  # one sweep, of the 13 rows on offer
 
 
 def test_every_output_says_simulated(run, sim):
@@ -267,6 +267,8 @@ def test_a_sweep_never_accepts_more_than_its_rows(run):
     ("arguments", "named"),
     [
         ([MODEL, "--quant", "f32"], "does not fit the ranks: it needs 29.5 GB"),
+        ([MODEL, "--quant", "q8,f32", "--heads", "0,4"], "with --quant f32 --heads 0: the model does not fit"),
+        ([MODEL, "--quant", "q3"], "'q3' is not a weight format"),
         (["shape:llada-8b"], "diffusion"),
         ([], "MODEL"),
         ([MODEL, "--context", 4097], "4096"),
@@ -298,3 +300,35 @@ def test_bad_files_are_refused_by_name(run, profile, tmp_path):
         path.write_text(text)
         status, _, err = run("--replay", path)
         assert status != 0 and named in err
+
+
+def test_the_accepted_length_is_shown_and_checked_against_the_heads(run):
+    def table(*flags):
+        _, out, err = run(MODEL, "--spec-length", 16, *flags)
+        assert out.splitlines()[2].startswith("spec length  accepted length")
+        return out.splitlines()[3].split()[1], "4 heads yield at most 5" in err
+
+    assert table() == ("1", False)
+    assert table("--accepted-length", 5) == ("5", False)
+    assert table("--accepted-length", 5.5) == ("5.5", True)
+    assert table("--replay", TRACE, "--pruner", "off", "--allocation", "static") == ("1.93", False)
+    for without_heads in (["--heads", 0], ["--weights-only"]):
+        assert "heads yield" not in run(MODEL, "--spec-length", 16, "--accepted-length", 9, *without_heads)[2]
+
+
+def test_a_saved_table_names_what_it_priced(sim, profile, tmp_path):
+    sim(MODEL, "--profile", profile(""), "--quant", "Q4_0", "--save-profile", tmp_path / "pim.json")
+    assert CostTable.load(tmp_path / "pim.json").device == "own.toml (shape:llama-2-7b, q4)"
+
+
+def test_formats_take_the_runtimes_spellings_but_int8_stays_the_papers(sim, run):
+    rows = sim(MODEL, "--weights-only", "--quant", "INT8,Q8_0,BF16")
+    assert [row["npu"]["step_s"] * BUS / WEIGHTS for row in rows] == pytest.approx([1, 34 / 32, 2])
+    assert "Q4_K_M is priced as the engine's q4" in run(MODEL, "--quant", "Q4_K_M")[2]
+
+
+def test_a_whole_float_serves_as_an_integer(run, profile):
+    module = read_profile(str(profile("[module]\nrank_bytes = 8e9\nbus_bytes_per_s = 1e9"))).module
+    assert (repr(module.rank_bytes), module.bus_bytes_per_s) == ("8000000000", 1e9)
+    for value in ("2.5", "nan", "inf", "true"):
+        assert "whole number" in run(MODEL, "--profile", profile(f"[module]\npim_ranks = {value}"))[2]

@@ -11,15 +11,16 @@ from ml_dtypes import bfloat16, float8_e4m3fn
 from tilefill.backends.readout import answer_from_logits
 from tilefill.errors import InvalidOption
 from tilefill.families.shapes import SHAPES
+from tilefill.hardware.products import Rows
 from tilefill.hardware.profiles import load_profile
 from tilefill.hardware.sampler.assembler import assemble
 from tilefill.hardware.sampler.codegen import base_program, sampling_program
-from tilefill.hardware.sampler.design import Design
+from tilefill.hardware.sampler.design import Design, Tally
 from tilefill.hardware.sampler.machine import Machine
 from tilefill.hardware.sampler.numbers import Mxfp8, scalar_to_bf16, to_bf16
 from tilefill.hardware.sampler.profile import Profile
 from tilefill.hardware.sampler.sampling import Workload, sample
-from tilefill.hardware.sampler.transformer import Rows, transformer_seconds
+from tilefill.hardware.sampler.transformer import transformer_seconds
 from tilefill.step import Query
 
 PROFILE = load_profile(Profile, "sampler", "d-plena")
@@ -155,7 +156,28 @@ def test_the_published_case(published_logits, vlen, milliseconds):
 def test_a_pass_is_bound_by_its_weights_and_then_by_its_arithmetic():
     spec = SHAPES["llada-8b"]
     weights = 32 * (4 * 4096**2 + 3 * 4096 * 12288) + 4096 * 126_464
-    assert transformer_seconds(PROFILE, spec, [Rows(1, 1, 1)]) == pytest.approx(weights * 8.25 / 8 / 512e9, rel=1e-3)
+    assert transformer_seconds(PROFILE, spec, [Rows([1], 1)]) == pytest.approx(weights * 8.25 / 8 / 512e9, rel=1e-3)
     fast = replace(PROFILE, hbm=replace(PROFILE.hbm, bytes_per_s=1e15))
     products = 512 * (weights + 32 * 2 * 4096 * 1000)
-    assert transformer_seconds(fast, spec, [Rows(32, 1000, 32)] * 16) == pytest.approx(2 * products / 131.072e12)
+    assert transformer_seconds(fast, spec, [Rows([1000] * 32, 32)] * 16) == pytest.approx(2 * products / 131.072e12)
+
+
+@pytest.mark.parametrize(("peak", "exact", "simulated"), [(16, 0.905, 1), (13, 0.323, 0.875)])
+def test_what_the_running_sum_loses_is_reported(peak, exact, simulated):
+    logits = (2 * np.random.default_rng(0).standard_normal((1, 1, 126_464))).astype(np.float32)
+    logits[0, 0, 5] = peak
+    tally = Tally(Design(PROFILE, 64))
+    assert tally.run(Workload.all_masked(logits, 1)).confidence == simulated
+    tally.run(Workload.all_masked(np.zeros((1, 2, 64), np.float32), 1))  # exact, so the worst must stay
+    assert tally.figures(1)["confidence_error"] == pytest.approx(simulated - exact, abs=1e-3)
+
+
+def test_a_faster_clock_draws_more_power_and_saves_no_energy():
+    def figures(speed):
+        hbm = replace(PROFILE.hbm, bytes_per_s=speed * 512e9)
+        design = Design(replace(PROFILE, clock_hz=speed * 1e9, hbm=hbm), 2048)
+        return design.one_step(design.layout(1, 2, 4096), 1, SHAPES["llada-8b"], 8)
+
+    slow, fast = figures(1), figures(4)
+    assert (slow["watts"], fast["watts"]) == pytest.approx((1.52453, 4 * 1.52453), rel=1e-4)
+    assert fast["joules"] == pytest.approx(slow["joules"])

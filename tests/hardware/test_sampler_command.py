@@ -1,7 +1,9 @@
 """`tilefill sim sampler`, and its replays of real runs."""
 
 import json
+from functools import reduce
 from itertools import pairwise
+from operator import getitem
 
 import pytest
 from support import FIXTURES
@@ -11,6 +13,7 @@ from tilefill import Diffusion
 from tilefill.bench.rerun import rerun
 from tilefill.bench.sampler_replay import replay
 from tilefill.cli.app import execute
+from tilefill.errors import CorruptFile
 from tilefill.hardware.profiles import load_profile
 from tilefill.hardware.replay import read_trace
 from tilefill.hardware.sampler.design import Design, Tally
@@ -24,10 +27,10 @@ HEADER = 'format = "tilefill-sampler-profile"\nversion = 1\nbase = "d-plena"\n'
 def sim(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def run(flags, status=0):
+    def run(flags, status=0, errors=False):
         assert execute(["sim", "sampler", *flags.split()]) == status
         out, err = capsys.readouterr()
-        return err if status else json.loads(out)["results"] if "--json" in flags else out
+        return err if status or errors else json.loads(out)["results"] if "--json" in flags else out
 
     return run
 
@@ -60,7 +63,8 @@ def test_a_printed_program_can_be_assembled_changed_and_run(sim, tmp_path):
     for name in ("own.asm", "own.bin", "again.asm"):
         assert sim(f"{SMALL} --program {name} --json") == sim(f"{SMALL} --json")
     (tmp_path / "own.asm").write_text(text.replace("V_RED_MAX_IDX", ";"))
-    assert "differ from the base NPU's" in sim(f"{SMALL} --program own.asm")
+    for form in ("", "--json", "--csv"):
+        assert "differ from the base NPU's" in sim(f"{SMALL} --program own.asm {form}", errors=True)
     assert "V_RED_MAX f1" in sim("--print-program --base-npu")
 
 
@@ -74,6 +78,10 @@ def test_a_printed_program_can_be_assembled_changed_and_run(sim, tmp_path):
         ("--replay later.jsonl", "trace version 2"),
         ("--replay later.jsonl --batch 2", "its own sizes"),
         ("--batch 2000", "over the limit"),
+        ("shape:llama-2-7b", "shape:llama-2-7b is no diffusion model"),
+        ("shape:llada-8b --context 4097", "context of 4096"),
+        ("--block 4 --transfer 4,5", "with --transfer 5: a block of 4 positions"),
+        ("--batch 2,64 --vocab 10 --vlen 64", "with --batch 64: "),
         ("--vlen 0", "--vlen"),
         ("--mode performance --chunk 64", "--chunk is for edge mode"),
         ("--print-program --vlen 64,128", "one case"),
@@ -117,11 +125,53 @@ def test_agreement_is_with_what_the_engine_really_committed(tmp_path, monkeypatc
 def test_replays_by_command(sim, tmp_path):
     record(tmp_path / "run")
     assert "repeated 100.0% of the recorded choices" in sim("--replay run --vlen 32,64")
-    assert "not the model" in sim(f"--replay run --model {FIXTURES / 'llada-moe'}", status=2)
-    assert "--model" in sim("--replay run --model ./absent", status=2)
+    assert "lower --transfer" in sim("--replay run --transfer 9", status=2)
+    (tmp_path / "tiny.toml").write_text(HEADER + "[sram]\nfp_bytes = 2")
+    refusal = sim("--replay run --vlen 64 --profile d-plena,tiny.toml", status=2)
+    assert "with --profile tiny.toml: " in refusal and "overflows FP SRAM" in refusal
+    assert "not the model" in sim(f"--replay run {FIXTURES / 'llada-moe'}", status=2)
+    assert "as MODEL" in sim("--replay run ./absent", status=2)
     record(tmp_path / "run", temperature=5, seed=1)
     assert "record a greedy run" in sim("--replay run", status=2)
     record(tmp_path / "run", "llama")
     assert "no diffusion steps" in sim("--replay run", status=2)
     record(tmp_path / "run", "sdar", prompts=2)
     assert "prefix cache" in sim("--replay run", status=2)
+
+
+def test_a_chunk_applies_only_to_edge_mode(sim, monkeypatch):
+    figures = []
+    monkeypatch.setattr("tilefill.cli.sim.sweep.save_figure", lambda figure, _: figures.append(figure))
+    rows = sim(f"{SMALL} --mode edge,performance --chunk 64,128 --plot sweep.png --json")
+    cases = [(row["mode"], row["chunk"], row["resident"]) for row in rows]
+    assert cases == [("edge", 64, None), ("edge", 128, None), ("performance", None, 1)]
+    (figure,) = figures
+    edge, performance = figure.axes[0].lines
+    assert performance.get_xydata().tolist() == [[64, rows[2]["seconds"]], [128, rows[2]["seconds"]]]
+    assert edge.get_marker() != performance.get_marker()
+    assert [text.get_text() for text in figure.legends[0].texts] == ["mode edge", "mode performance"]
+    assert not any(axes.get_legend() for axes in figure.axes)
+
+
+def test_damaged_traces_are_refused_by_name(sim, tmp_path):
+    lines = record(tmp_path / "run").read_text().splitlines()
+    rows = len(json.loads(lines[1])["steps"][0]["tokens"])
+    for keys, value, where in (
+        ((0, "spec", "diffusion", "threshold"), "x", "line 1"),
+        ((0, "spec", "diffusion", "mask_token"), 10**7, "line 1"),
+        ((0, "spec", "kv_heads"), 999, "line 1"),
+        ((0, "kv"), "zz", "line 1"),
+        ((1, "steps", 0, "edits"), [["truncate", 0, float("inf")]], "line 2"),
+        ((1, "steps", 0, "edits"), [["truncate", 0]], "line 2"),
+        ((1, "steps", 0, "tokens", 0), 10**6, "line 2"),
+        ((1, "steps", 0, "slots", 0), 10**6, "line 2"),
+        ((1, "steps", 0, "visible", 0), 0, "line 2"),
+        ((1, "steps", 0, "visible", 0), 2**31 - 1, "line 2"),
+        ((1, "steps", 0, "slots", -1), rows + 5, "request 0"),
+        ((1, "steps", 0, "edits"), [["move", 0, 3, 4]], "request 0"),
+    ):
+        records = list(map(json.loads, lines))
+        reduce(getitem, keys[:-1], records)[keys[-1]] = value
+        (path := tmp_path / "damaged").write_text("".join(json.dumps(each) + "\n" for each in records))
+        with pytest.raises(CorruptFile, match=f"damaged[,:] .*{where}"):
+            rerun(read_trace(path), None, list)

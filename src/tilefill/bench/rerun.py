@@ -9,9 +9,8 @@ from tilefill.engine.job import Job
 from tilefill.errors import CorruptFile, InvalidOption, ModelNotFound
 from tilefill.hardware.replay import Trace, TracedStep
 from tilefill.loading.runtime import LoadOptions, start
-from tilefill.step import Answer, Edit, Fork, Move, Query, Sampling, Step, Truncate
+from tilefill.step import Answer, Query, Sampling, Step
 
-_EDITS: dict[str, Callable[..., Edit]] = {"fork": Fork, "truncate": Truncate, "move": Move}
 _CONFIDENCE_TOLERANCE, _LEAST_REPRODUCED = 0.02, 0.9
 """Another instruction set or device moves confidences a little, and flips near ties."""
 
@@ -27,14 +26,17 @@ def rerun(trace: Trace, model: str | None, visit: Callable[[list[Answer]], None]
     try:
         source = options.open(name)
     except ModelNotFound:
-        raise ModelNotFound(f"cannot find {name}, whose logits the replay needs; give its place with --model") from None
+        raise ModelNotFound(f"cannot find {name}, whose logits the replay needs; give its place as MODEL") from None
     if source.spec.tensor_shapes() != trace.spec.tensor_shapes():
-        raise InvalidOption(f"{name} is not the model that the trace recorded; give that one with --model")
+        raise InvalidOption(f"{name} is not the model that the trace recorded; give that one as MODEL")
     matches: list[bool] = []
+    unanswered: list[TracedStep] = []
 
     def decoder(passes: list[list[TracedStep]]) -> Decoding:
         for recorded in passes:
+            unanswered[:] = recorded
             answered = yield [_step(step, sampling) for step in recorded]
+            unanswered.clear()
             for step, answers in zip(recorded, answered, strict=True):
                 matches.extend(map(_is_as_recorded, answers, step.chosen, step.confidence))
                 if answers:
@@ -45,12 +47,19 @@ def rerun(trace: Trace, model: str | None, visit: Callable[[list[Answer]], None]
     try:
         for passes in requests:
             engine.run(Job(decoder(passes), engine.pool.capacity, use_prefix_cache=False))
+    except InvalidOption as error:
+        if not unanswered:  # `visit` refused, not the engine
+            raise
+        raise CorruptFile(
+            f"{trace.path}: a step of request {unanswered[0].request} has rows, slots or edits that cannot follow the "
+            "steps before it; record the trace again"
+        ) from error
     finally:
         engine.close()
     if (share := sum(matches) / len(matches)) < _LEAST_REPRODUCED:
         raise InvalidOption(
             f"{name} repeats only {sum(matches)} of the trace's {len(matches)} choices; record a greedy run without "
-            "penalties, filters or --ignore-eos, and give the same weights with --model"
+            "penalties, filters or --ignore-eos, and give the same weights as MODEL"
         )
     return share
 
@@ -70,13 +79,9 @@ def _requests(trace: Trace) -> Iterator[list[list[TracedStep]]]:
 
 
 def _step(step: TracedStep, sampling: Sampling) -> Step:
-    try:
-        edits = [_EDITS[kind](*map(int, arguments)) for kind, *arguments in step.edits]
-    except (KeyError, TypeError, ValueError):
-        raise CorruptFile(f"the trace has the unknown edits {step.edits!r:.60}; record it again") from None
     queries = [Query(row, sampling, logits=True) for row in step.queried]
     substitutes = [(row, slot, stand_in) for row, slot, stand_in in step.substitutes]
-    return Step(step.tokens, step.positions, queries, step.visible, step.slots, substitutes, step.sequence, edits)
+    return Step(step.tokens, step.positions, queries, step.visible, step.slots, substitutes, step.sequence, step.edits)
 
 
 def _is_as_recorded(answer: Answer, token: int, confidence: float | None) -> bool:

@@ -1,6 +1,7 @@
 """Feeds a real diffusion run's logits to the simulated sampler, and compares its choices with the engine's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,16 +9,25 @@ import numpy as np
 
 from tilefill.backends.readout import answer_from_logits
 from tilefill.bench.rerun import rerun
+from tilefill.hardware.products import Rows
 from tilefill.hardware.replay import Trace
 from tilefill.hardware.sampler.design import Design, Tally
 from tilefill.hardware.sampler.numbers import as_loaded
 from tilefill.hardware.sampler.sampling import Outcome, Workload
-from tilefill.hardware.sampler.transformer import Rows, transformer_seconds
+from tilefill.hardware.sampler.transformer import transformer_seconds
 from tilefill.step import Answer, Query, Sampling
 
 
-def replay(trace: Trace, model: str | None, cases: Sequence[tuple[Design, int | None]]) -> list[dict[str, Any]]:
-    """A case is a design and how many positions a step transfers. None: those over the threshold, or else one."""
+def replay(
+    trace: Trace,
+    model: str | None,
+    cases: Sequence[tuple[Design, int | None]],
+    naming: Callable[[int], AbstractContextManager[object]] = nullcontext,
+) -> list[dict[str, Any]]:
+    """A case is a design and how many positions a step transfers. None: those over the threshold, or else one.
+
+    Each case runs within `naming` of its index.
+    """
     tallies = [Tally(design) for design, _ in cases]
     agreements = [(_Agreement(), _Agreement()) for _ in cases]
 
@@ -31,16 +41,15 @@ def replay(trace: Trace, model: str | None, cases: Sequence[tuple[Design, int | 
             for block in {design.profile.hbm.mx_block for design, _ in cases}
         }
         confident = sum(answer.confidence >= rules.threshold for answer in answers)
-        for (design, fixed), tally, (with_run, with_rounded) in zip(cases, tallies, agreements, strict=True):
+        for at, ((design, fixed), (with_run, with_rounded)) in enumerate(zip(cases, agreements, strict=True)):
             transfer = fixed or max(confident, 1)
-            outcome = tally.run(Workload.all_masked(logits[None], transfer))
+            with naming(at):
+                outcome = tallies[at].run(Workload.all_masked(logits[None], transfer))
             with_run.add(outcome, answers, transfer)
             with_rounded.add(outcome, rounded[design.profile.hbm.mx_block], transfer)
 
     reproduced = rerun(trace, model, visit)
-    passes = [
-        [Rows(len(step.tokens), max(step.visible), len(step.queried)) for step in each.steps] for each in trace.passes
-    ]
+    passes = [[Rows(step.visible, len(step.queried)) for step in each.steps] for each in trace.passes]
     return [
         tally.figures(sum(transformer_seconds(tally.design.profile, trace.spec, each) for each in passes))
         | {

@@ -15,7 +15,7 @@ from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.turn import Turn
 from tilefill.engine.work import Work
 from tilefill.errors import OutOfMemory, TilefillError
-from tilefill.hardware.phone.products import Rows
+from tilefill.hardware.products import Rows
 from tilefill.step import Answer, Emit, Keep
 from tilefill.trace import TraceWriter
 

@@ -2,7 +2,6 @@
 
 import dataclasses
 import difflib
-import math
 import os
 import tomllib
 from collections.abc import Iterable
@@ -79,7 +78,7 @@ def _build(kind: Any, value: Any, name: str, key: str) -> Any:
             raise wrong("text in quotes" if kind is str else "true or false")
     else:
         kind, low, high = get_args(kind) or (kind, 1 if kind is int else _SMALLEST, _LARGEST)
-        if type(value) not in (int, kind) or not low <= value <= high or math.isnan(value):
+        if type(value) not in (int, float) or not low <= value <= high or kind(value) != value:
             raise wrong(f"a {'whole ' * (kind is int)}number from {low:g} to {high:g}")
         return kind(value)
     return value

@@ -1,19 +1,22 @@
 """Reads a trace back, checked, for a hardware model to price. See docs/trace.md."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilefill import trace
+from tilefill.backends.base import KV_BITS
 from tilefill.cost import CostTable
 from tilefill.errors import CorruptFile, InvalidOption, UnsupportedModel
 from tilefill.families.config import MAX_LAYERS
 from tilefill.files import parse_json, read_text
 from tilefill.graph.spec import ModelSpec
 from tilefill.progress import notice
+from tilefill.step import Edit, Fork, Move, Truncate
 
 _ROW_FIELDS = ("tokens", "positions", "slots", "visible")
+_EDITS: dict[str, Callable[..., Edit]] = {"fork": Fork, "truncate": Truncate, "move": Move}
 
 
 class TracedStep(NamedTuple):
@@ -24,7 +27,7 @@ class TracedStep(NamedTuple):
     slots: list[int]
     visible: list[int]
     substitutes: list[list[int]]
-    edits: list[list[Any]]
+    edits: list[Edit]
     queried: list[int]
     chosen: list[int]
     confidence: list[float | None]
@@ -42,6 +45,7 @@ class Delivery(NamedTuple):
 
 @dataclass(frozen=True)
 class Trace:
+    path: Path
     model: str
     spec: ModelSpec
     quant: str
@@ -80,20 +84,19 @@ def read_trace(path: Path) -> Trace:
     try:
         spec, cost = ModelSpec.from_json(header["spec"]), CostTable.from_json(header["cost"], path)
         model, quant, kv = (str(header[key]) for key in ("model", "quant", "kv"))
-        _require(_are_counts([spec.layers, spec.width, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab], low=1))
-        _require(_are_counts([spec.ffn_width]) and _are_counts(list(spec.stop_tokens)))
-        _require(spec.layers <= MAX_LAYERS and len(spec.windows) in (0, spec.layers))
-        _require(_are_counts([spec.max_context, spec.labels, *spec.windows]))
-        if experts := spec.experts:
-            _require(_are_counts([experts.count, experts.chosen, experts.width], low=1))
-            _require(_are_counts([experts.count - experts.chosen, experts.dense_layers, experts.shared_width]))
+        _check_spec(spec)
+        _require(kv in KV_BITS)
+        slots = spec.max_context  # the prefix cache can supply this many, and each row can add one
         for line, record in records:  # noqa: B007 (a refusal names the line)
-            events.append(_event(record))
+            events.append(event := _event(record))
+            for step in event.steps if isinstance(event, TracedPass) else ():
+                slots += len(step.tokens)
+                _require(max(step.tokens) < spec.vocab and max(step.slots) < slots and max(step.visible) <= slots)
     except (KeyError, TypeError, ValueError, AttributeError):
         raise CorruptFile(f"{path}, line {line}: a field is missing or wrong; record the trace again") from None
     if not any(isinstance(event, TracedPass) for event in events):
         raise InvalidOption(f"{path} holds no passes; record a run that answers a prompt")
-    return Trace(model, spec, quant, kv, cost, events)
+    return Trace(path, model, spec, quant, kv, cost, events)
 
 
 def _records(path: Path) -> Iterator[tuple[int, Any]]:
@@ -110,20 +113,39 @@ def _records(path: Path) -> Iterator[tuple[int, Any]]:
             notice(f"{path} ends inside line {number}, which is left out.")
 
 
+def _check_spec(spec: ModelSpec) -> None:
+    _require(_are_counts([spec.layers, spec.width, spec.heads, spec.kv_heads, spec.head_dim, spec.vocab], low=1))
+    _require(_are_counts([spec.ffn_width]) and _are_counts(list(spec.stop_tokens)))
+    _require(spec.layers <= MAX_LAYERS and len(spec.windows) in (0, spec.layers))
+    _require(_are_counts([spec.max_context, spec.labels, *spec.windows]))
+    if experts := spec.experts:
+        _require(_are_counts([experts.count, experts.chosen, experts.width], low=1))
+        _require(_are_counts([experts.count - experts.chosen, experts.dense_layers, experts.shared_width]))
+    _require(spec.heads % spec.kv_heads == 0)
+    if rules := spec.diffusion:
+        _require(_are_counts([rules.mask_token]) and rules.mask_token < spec.vocab and 0 <= rules.threshold <= 1)
+
+
 def _event(record: dict[str, Any]) -> TracedPass | Delivery:
     if "emitted" in record:
         _require(_are_counts([record["request"]]) and _are_counts(record["emitted"]))
         return Delivery(record["request"], record["emitted"])
-    steps = [TracedStep(*(step[name] for name in TracedStep._fields)) for step in record["steps"]]
-    for step in steps:
-        columns = [getattr(step, name) for name in _ROW_FIELDS]
-        _require(all(map(_are_counts, [*columns, step.queried, step.chosen, [step.request, step.sequence]])))
-        _require(all(0 < len(column) == len(step.tokens) for column in columns))
-        _require(len(step.queried) == len(step.chosen) == len(step.confidence))
-        _require(all(_are_counts(entry) and len(entry) == 3 for entry in step.substitutes))
-        _require(all(row < len(step.tokens) for row in (*step.queried, *(entry[0] for entry in step.substitutes))))
+    steps = list(map(_step, record["steps"]))
     _require(bool(steps) and 0 <= record["seconds"] < 1e9)
     return TracedPass(float(record["seconds"]), steps)
+
+
+def _step(fields: dict[str, Any]) -> TracedStep:
+    step = TracedStep(*(fields[name] for name in TracedStep._fields))
+    columns = [getattr(step, name) for name in _ROW_FIELDS]
+    _require(all(map(_are_counts, [*columns, step.queried, step.chosen, [step.request, step.sequence]])))
+    _require(all(0 < len(column) == len(step.tokens) for column in columns))
+    _require(min(step.visible) > 0 and len(set(step.slots)) == len(step.slots))
+    _require(len(step.queried) == len(step.chosen) == len(step.confidence))
+    _require(all(_are_counts(entry) and len(entry) == 3 for entry in step.substitutes))
+    _require(all(row < len(step.tokens) for row in (*step.queried, *(entry[0] for entry in step.substitutes))))
+    _require(all(type(number) is int for _, *numbers in fields["edits"] for number in numbers))
+    return step._replace(edits=[_EDITS[kind](*numbers) for kind, *numbers in fields["edits"]])
 
 
 def _are_counts(values: Any, low: int = 0) -> bool:

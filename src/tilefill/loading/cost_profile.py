@@ -9,8 +9,9 @@ from typing import NamedTuple
 from tilefill.cost import CostTable
 from tilefill.engine.engine import Pricer
 from tilefill.hardware.phone.device import Phone
-from tilefill.hardware.phone.products import Rows
-from tilefill.hardware.phone.profile import PhoneProfile, load_phone, quant_nearest
+from tilefill.hardware.phone.profile import PhoneProfile, load_phone
+from tilefill.hardware.products import Rows
+from tilefill.hardware.quants import quant_nearest
 from tilefill.loading.source import Name, Source
 
 
@@ -44,6 +45,7 @@ class SimulatedPhone:
 
 def open_cost_profile(name: Name) -> SavedTable | SimulatedPhone:
     path = Path(name)
-    if path.suffix == ".json" or (path.suffix != ".toml" and os.path.exists(path)):  # noqa: PTH110 (over-long names)
+    suffix = path.suffix.lower()
+    if suffix == ".json" or (suffix != ".toml" and os.path.exists(path)):  # noqa: PTH110 (over-long names)
         return SavedTable(CostTable.load(path))
     return SimulatedPhone(*load_phone(os.fspath(name)))

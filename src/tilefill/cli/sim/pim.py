@@ -8,14 +8,14 @@ from typing import Any, get_args
 import click
 
 from tilefill.backends.base import KV_BITS
-from tilefill.cli.options import Callback
-from tilefill.cli.sim.sweep import CommaList, Report, Row, cases, reporting
+from tilefill.cli.sim.sweep import Report, Row, cases, cell, flag_of, list_option, naming, reporting
 from tilefill.errors import InvalidOption
 from tilefill.hardware.pim.compare import ALLOCATIONS, Comparison
 from tilefill.hardware.pim.profile import read_profile
 from tilefill.hardware.pim.rounds import rounds_of
 from tilefill.hardware.pim.runs import Pruning
-from tilefill.hardware.pim.workload import QUANTS, USUAL_CONTEXT, Workload
+from tilefill.hardware.pim.workload import PAPERS_QUANT, USUAL_CONTEXT, Workload
+from tilefill.hardware.quants import quant_named
 from tilefill.hardware.replay import read_trace
 from tilefill.loading.runtime import LoadOptions
 from tilefill.progress import notice
@@ -26,24 +26,24 @@ _MAX_ROWS, _MAX_REPLAYED_STEPS = 1024, 200_000
 _ROUNDING = 1e-6
 
 
-def _list(flag: str, item: Any, help: str, default: object = None) -> Callable[[Callback], Callback]:
-    return click.option(flag, type=CommaList(item), default=default, show_default=True, help=help)
-
-
 @click.command("pim")
 @click.argument("name", metavar="[MODEL]", required=False)
-@_list("--profile", str, "A bundled profile or a TOML file.", "lp-spec")
-@_list("--spec-length", click.IntRange(1, _MAX_ROWS), "Rows in a pass, with the root. Default: 4, or a replay's most.")
-@_list("--accepted-length", click.FloatRange(1, _MAX_ROWS), "Tokens from a pass, with the model's own. Default: 1.")
-@_list("--context", click.IntRange(1, 1 << 30), f"Tokens before the pass. Default: {USUAL_CONTEXT}.")
-@_list("--quant", click.Choice(QUANTS), f"Weight format: {', '.join(QUANTS)}.", "int8")
-@_list("--kv", click.Choice(list(KV_BITS)), f"Format of cached keys and values: {', '.join(KV_BITS)}.", "q8")
-@_list("--heads", click.IntRange(0, 63), "Medusa heads to pay for. 0 makes drafting free.", 4)
-@_list("--bus-pj-per-bit", click.FloatRange(1e-3, 1e3), "The energy of off-chip data. Default: the profile's.")
+@list_option("--profile", str, "A bundled profile or a TOML file.", "lp-spec")
+@list_option(
+    "--spec-length", click.IntRange(1, _MAX_ROWS), "Rows in a pass, with the root. Default: 4, or a replay's most."
+)
+@list_option(
+    "--accepted-length", click.FloatRange(1, _MAX_ROWS), "Tokens from a pass, with the model's own. Default: 1."
+)
+@list_option("--context", click.IntRange(1, 1 << 30), f"Tokens before the pass. Default: {USUAL_CONTEXT}.")
+@list_option("--quant", str, "The paper's int8; or q4, q8, f16 or f32, or a name such as Q4_0.", PAPERS_QUANT)
+@list_option("--kv", click.Choice(list(KV_BITS)), f"Format of cached keys and values: {', '.join(KV_BITS)}.", "q8")
+@list_option("--heads", click.IntRange(0, 63), "Medusa heads to pay for. 0 makes drafting free.", 4)
+@list_option("--bus-pj-per-bit", click.FloatRange(1e-3, 1e3), "The energy of off-chip data. Default: the profile's.")
 @click.option("--weights-only", is_flag=True, help="Leave out KV, draft heads and activations, as the paper does.")
 @click.option("--replay", type=Path, metavar="TRACE", help="Take trees and their outcomes from a speculative run.")
-@_list("--pruner", click.Choice(get_args(Pruning)), "In a replay: off, seconds or joules. Default: all three.")
-@_list("--allocation", click.Choice(list(ALLOCATIONS)), "In a replay: static or dynamic. Default: both.")
+@list_option("--pruner", click.Choice(get_args(Pruning)), "In a replay: off, seconds or joules. Default: all three.")
+@list_option("--allocation", click.Choice(list(ALLOCATIONS)), "In a replay: static or dynamic. Default: both.")
 @click.option("--save-profile", type=Path, metavar="FILE", help="Save LP-Spec's cost table, for --cost-profile.")
 @reporting
 def command(
@@ -55,12 +55,13 @@ def command(
     """
     for key in ("accepted_length", "context") if replay else ("pruner", "allocation"):
         if given.pop(key):
-            flag = "--" + key.replace("_", "-")
+            flag = flag_of(key)
             raise InvalidOption(f"the trace sets {flag}; drop it" if replay else f"{flag} needs trees; add --replay")
+    formats = {each: _format(each) for each in given["quant"] or ()}
     defaults: dict[str, Sequence[Any]]
     if replay:
         trace = read_trace(replay)
-        requests = rounds_of(trace, replay)
+        requests = rounds_of(trace)
         rounds = [round for own in requests for round in own]
         defaults = {
             "context": [max(round.context for round in rounds)],
@@ -81,29 +82,35 @@ def command(
         raise InvalidOption("a pass yields at most a token a row; lower --accepted-length, or raise --spec-length")
     design_keys = (*design_lists, "context")
     if save_profile and (several := [key for key in design_keys if len(lists[key]) > 1]):
-        raise InvalidOption(f"--save-profile saves one table; give one value of --{several[0].replace('_', '-')}")
+        raise InvalidOption(f"--save-profile saves one table; give one value of {flag_of(several[0])}")
     model, spec = (name, LoadOptions().open(name).spec) if name else (trace.model, trace.spec)
 
     @functools.cache
     def compare(profile: str, quant: str, kv: str, heads: int, energy: float | None, context: int | None) -> Comparison:
-        return Comparison(read_profile(profile), Workload(spec, quant, kv, context, heads, weights_only), energy)
+        workload = Workload(spec, formats[quant], kv, context, heads, weights_only)
+        return Comparison(read_profile(profile), workload, energy)
 
     rows = []
     for case in sweep:
-        comparison, length = compare(*(case[key] for key in design_keys)), case["spec_length"]
-        figures = (
-            comparison.replay(requests, length, case["pruner"], case["allocation"])
-            if replay
-            else comparison.steady(length, case["accepted_length"])
-        )
+        with naming(case, sweep):
+            comparison, length = compare(*(case[key] for key in design_keys)), case["spec_length"]
+            figures = (
+                comparison.replay(requests, length, case["pruner"], case["allocation"])
+                if replay
+                else comparison.steady(length, case["accepted_length"])
+            )
         rows.append({"model": model, **case, "weights_only": weights_only, **figures})
-    for warning in dict.fromkeys(warning for row in rows for warning in _warnings(row)):
-        notice(warning)
     if save_profile:
-        comparison.systems["lp_spec"].cost_table().save(save_profile)
+        device = f"{Path(case['profile']).name} ({model}, {formats[case['quant']]})"
+        comparison.systems["lp_spec"].cost_table(device).save(save_profile)
         notice(f"Saved the simulated cost table to {save_profile}.")
     title = f"{model}{', weights only' * weights_only}" + (f", with the trees of {replay.name}" if replay else "")
-    return _report(title, rows, [key for key in lists if len(lists[key]) > 1 or key == "spec_length"])
+    shown = [key for key in lists if len(lists[key]) > 1 or key in ("spec_length", "accepted_length")]
+    return _report(title, rows, shown)
+
+
+def _format(spelling: str) -> str:
+    return PAPERS_QUANT if spelling.lower() == PAPERS_QUANT else quant_named(spelling)
 
 
 def _check_replay(lengths: Sequence[int], recorded: int, steps: int) -> None:
@@ -116,6 +123,11 @@ def _check_replay(lengths: Sequence[int], recorded: int, steps: int) -> None:
 def _warnings(row: Row) -> Iterator[str]:
     if row.get("accepted_length", 0) > row["spec_length"]:
         yield "Where the accepted length is over the spec length, a pass yields one token for each row."
+    heads = 0 if row["weights_only"] else row["heads"]
+    if heads and any(row[kind]["tokens_per_step"] > heads + 1 for kind in _NAMES):
+        yield f"Warning: {heads} heads yield at most {heads + 1} tokens a pass, but more are accepted; raise --heads."
+    if (format := _format(row["quant"])) != row["quant"].lower():
+        yield f"{row['quant']} is priced as the engine's {format}."
     if row["capacity_limits_split"]:
         yield "The ranks' capacity keeps LP-Spec from the balanced split in some cases."
     for key, part in (("bus", "bus"), ("pim", "PIM")):
@@ -124,15 +136,13 @@ def _warnings(row: Row) -> Iterator[str]:
 
 
 def _report(title: str, rows: list[Row], inputs: list[str]) -> Report:
-    def setting(key: str) -> Callable[[Row], str]:
-        return lambda row: f"{row[key]:g}" if isinstance(row[key], float) else str(row[key])
-
     def figures(kind: str) -> Callable[[Row], str]:
         return lambda row: " ".join(f"{row[kind][key]:#6.4g}".rstrip(".").rjust(6) for key in _FIGURES.values())
 
-    columns = {key.replace("_", " "): setting(key) for key in inputs}
+    columns = {key.replace("_", " "): cell(key) for key in inputs}
+    columns.setdefault("accepted length", cell("lp_spec.tokens_per_step", ".2f"))
     columns |= {label: figures(kind) for kind, label in _NAMES.items()}
-    columns["PIM share"] = lambda row: f"{row['lp_spec']['pim_share']:.1%}"
+    columns["PIM share"] = cell("lp_spec.pim_share", ".1%")
     columns["over NPU"] = lambda row: f"{row['over_npu']['speed']:.2f}x"
     notes = ["", "Each system has tokens/s, tokens/J and the energy-delay product (s a token times mJ a token)."]
     for profile, rates in {row["profile"]: row["sustained"] for row in rows}.items():
@@ -142,9 +152,9 @@ def _report(title: str, rows: list[Row], inputs: list[str]) -> Report:
         )
     for row in rows:
         if row.get("pruner", "off") != "off":
-            notes += ["", ", ".join(f"{key.replace('_', ' ')} {setting(key)(row)}" for key in inputs), *_trees(row)]
+            notes += ["", ", ".join(f"{key.replace('_', ' ')} {cell(key)(row)}" for key in inputs), *_trees(row)]
     plotted = {label: [f"{kind}.{key}" for kind in _NAMES] for label, key in _FIGURES.items()}
-    return Report(title, rows, inputs, columns, plotted, notes)
+    return Report(title, rows, inputs, columns, plotted, notes, [each for row in rows for each in _warnings(row)])
 
 
 def _trees(row: Row) -> Iterator[str]:

@@ -4,7 +4,8 @@ import csv
 import functools
 import math
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import product
 from pathlib import Path
@@ -14,15 +15,19 @@ import click
 
 from tilefill.cli.options import Callback, json_option
 from tilefill.cli.output import inert, print_json
-from tilefill.errors import InvalidOption
+from tilefill.errors import InvalidOption, TilefillError
 from tilefill.plots import check_plot_path, new_figure, save_figure
+from tilefill.progress import notice
 from tilefill.tables import Columns, table_lines
 
 Row = dict[str, Any]
 _MAX_CASES = 10_000
+_MARKERS = "os^vD<>x+"
+"""Drawn hollow, so that equal points show through each other. Their count shares no factor with the ten colours."""
+_LEGEND_LINES = 40
 
 
-class CommaList(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer clicks
+class _CommaList(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # generic only in newer clicks
     def __init__(self, item: Any) -> None:
         """`item` is a click type."""
         self._item = click.types.convert_type(item)
@@ -36,11 +41,49 @@ class CommaList(click.ParamType):  # type: ignore[type-arg, unused-ignore]  # ge
         return values
 
 
+def list_option(flag: str, item: Any, help: str, default: object = None) -> Callable[[Callback], Callback]:
+    """`item` is the click type of one value."""
+    return click.option(flag, type=_CommaList(item), default=default, show_default=True, help=help)
+
+
+def flag_of(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
 def cases(**lists: Sequence[Any]) -> list[Row]:
     """Every combination; the last list varies fastest."""
     if (count := math.prod(map(len, lists.values()))) > _MAX_CASES:
         raise InvalidOption(f"the lists make {count} cases, over the limit of {_MAX_CASES}; shorten them")
     return [dict(zip(lists, values, strict=True)) for values in product(*lists.values())]
+
+
+@contextmanager
+def naming(case: Row, sweep: Sequence[Row]) -> Iterator[None]:
+    """Begins a refusal with the values that set this case apart from the rest."""
+    try:
+        yield
+    except TilefillError as error:
+        if not (keys := [key for key in _swept(sweep, case) if case[key] is not None]):
+            raise
+        values = " ".join(f"{flag_of(key)} {cell(key)(case)}" for key in keys)
+        raise type(error)(f"with {values}: {error}") from None
+
+
+def _swept(rows: Sequence[Row], keys: Iterable[str]) -> dict[str, list[Any]]:
+    """The keys that take several values, with those. None is no value: the key does not apply to that row."""
+    values = {key: list(dict.fromkeys(row[key] for row in rows if row.get(key) is not None)) for key in keys}
+    return {key: own for key, own in values.items() if len(own) > 1}
+
+
+def cell(key: str, format: str = "", scale: float = 1) -> Callable[[Row], str]:
+    """For a table's column. `key` may be `outer.inner`."""
+
+    def text(row: Row) -> str:
+        if (value := dict(_flat(row)).get(key)) is None:
+            return ""
+        return f"{value * scale:{format}}" if format else f"{value:g}" if isinstance(value, float) else str(value)
+
+    return text
 
 
 @dataclass(frozen=True)
@@ -55,6 +98,8 @@ class Report:
     """For each panel's label, the keys that it draws."""
     notes: Sequence[str] = ()
     """Lines below the table."""
+    caveats: Sequence[str] = ()
+    """For standard error, whatever the output's form. Each is said once."""
 
 
 def reporting(simulate: Callable[..., Report]) -> Callback:
@@ -73,6 +118,8 @@ def reporting(simulate: Callable[..., Report]) -> Callback:
         rows = [row | {"source": "simulated"} for row in report.rows]
         if picture:
             _draw(report, picture)
+        for caveat in dict.fromkeys(report.caveats):
+            notice(inert(caveat))
         if as_json:
             print_json({"results": rows})
         elif as_csv:
@@ -93,47 +140,52 @@ def _flat(row: Row, prefix: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def _print_csv(rows: list[Row]) -> None:
-    def cell(value: Any) -> Any:
+    def safe(value: Any) -> Any:
         # A spreadsheet would run a name that looks like a formula.
         return "'" * value.startswith(tuple("=+-@\t\r")) + inert(value) if isinstance(value, str) else value
 
     writer = csv.DictWriter(sys.stdout, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: cell(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: safe(value) for key, value in row.items()} for row in rows)
 
 
 def _draw(report: Report, path: Path) -> None:
     """The longest numeric list runs along the bottom, and each combination of the others has a line."""
     rows = [dict(_flat(row)) for row in report.rows]
-    values: dict[str, list[Any]] = {key: list(dict.fromkeys(row.get(key) for row in rows)) for key in report.inputs}
-    swept = [key for key in values if len(values[key]) > 1]
-    along = max(swept or values, key=lambda key: (isinstance(values[key][0], int | float), len(values[key])))
+    swept = _swept(rows, report.inputs)
+    choices = swept or {key: [rows[0][key]] for key in report.inputs if rows[0].get(key) is not None}
+    along = max(choices, key=lambda key: (isinstance(choices[key][0], int | float), len(choices[key])))
+    ticks, numeric = choices[along], isinstance(choices[along][0], int | float)
     lines: dict[str, list[Row]] = {}
     for row in rows:
-        lines.setdefault(", ".join(f"{key} {row.get(key)}" for key in swept if key != along), []).append(row)
-    numeric = isinstance(values[along][0], int | float)
+        name = ", ".join(f"{key} {row[key]}" for key in swept if key != along and row[key] is not None)
+        # A row that the bottom's key does not apply to holds all along it.
+        lines.setdefault(name, []).extend(row | {along: at} for at in ticks if row[along] in (at, None))
     figure = new_figure(f"{report.title} (simulated)", 4.5 * len(report.plotted), 4)
+    legend = {}
     for axes, (label, keys) in zip(
         figure.subplots(1, len(report.plotted), squeeze=False)[0], report.plotted.items(), strict=True
     ):
-        for (name, members), key in product(lines.items(), keys):
+        for number, ((name, members), key) in enumerate(product(lines.items(), keys)):
             points = [
-                (row[along] if numeric else _literal(row.get(along)), row[key])
+                (row[along] if numeric else _literal(row[along]), row[key])
                 for row in members
                 if row.get(key) is not None
             ]
             if points:
-                legend = _literal(", ".join(filter(None, (key.partition(".")[0] * (len(keys) > 1), name))))
-                axes.plot(
-                    *zip(*(sorted(points) if numeric else points), strict=True), "o-" if numeric else "o", label=legend
-                )
-        if numeric and 0 < 8 * min(values[along]) <= max(values[along]):
+                style = f"C{number % 10}{_MARKERS[number % len(_MARKERS)]}{'-' * numeric}"
+                (line,) = axes.plot(*zip(*(sorted(points) if numeric else points), strict=True), style, mfc="none")
+                if text := ", ".join(filter(None, (key.partition(".")[0] * (len(keys) > 1), name))):
+                    legend[_literal(text)] = line
+        if numeric and 0 < 8 * min(ticks) <= max(ticks):
             axes.set_xscale("log", base=2)
             axes.xaxis.set_major_formatter("{x:g}")
         axes.set(xlabel=along.replace("_", " "), ylabel=label, ylim=(0, None))
         axes.tick_params("x", labelrotation=0 if numeric else 30)
-        if axes.get_legend_handles_labels()[1]:
-            axes.legend(fontsize="small")
+    if legend:
+        columns = len(report.plotted)
+        figure.set_figheight(4 + 0.2 * min(math.ceil(len(legend) / columns), _LEGEND_LINES))
+        figure.legend(legend.values(), list(legend), loc="outside lower center", ncols=columns, fontsize="small")
     save_figure(figure, path)
 
 

@@ -11,8 +11,8 @@ from tilefill.graph.arena import activation_arena
 from tilefill.graph.ops import lower
 from tilefill.graph.residency import Planner, Residency, uses_of
 from tilefill.graph.spec import ModelSpec
-from tilefill.hardware.phone.products import Product, Rows, Work, products_of, work_of
 from tilefill.hardware.phone.profile import PhoneProfile, Weights
+from tilefill.hardware.products import Bits, Product, Rows, Work, products_of, work_of
 from tilefill.progress import size_text
 
 _TABLE_ROWS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
@@ -52,6 +52,7 @@ class Phone:
     def __init__(self, profile: PhoneProfile, spec: ModelSpec, quant: str, context: int) -> None:
         self.profile, self.spec = profile, spec
         self.weights: Weights = getattr(profile, quant)
+        self._bits = Bits(self.weights.bits, self.weights.head_bits, self.weights.kv_bits)
         graph = lower(spec)
         self._products = list(products_of(graph))
         self._repeats = Counter(product for products in self._products for product in products)
@@ -116,7 +117,7 @@ class Phone:
 
     def _cost(self, product: Product, parts: Sequence[Rows]) -> OpCost | None:
         profile = self.profile
-        if not (works := work_of(product, parts, self.spec, profile, self.weights)):
+        if not (works := work_of(product, parts, self.spec, self._bits, profile.fixed_context)):
             return None
         operands = profile.f16 if product.kind in ("scores", "values") else self.weights
         rate = profile.matrix_ops_per_s * operands.relative_speed

@@ -1,22 +1,16 @@
-"""The keys of a phone profile, and the names of weight formats."""
+"""The keys of a phone profile."""
 
-import re
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from tilefill.errors import InvalidOption, UnsupportedModel
+from tilefill.checkpoint.recipe import QUANTS
 from tilefill.hardware.profiles import MayBeZero, built_in, load_profile
 
 _Size = Annotated[int, 1, 4096]
-_SPELLINGS = {
-    "q4": ("int4", "4bit", "q4_0", "spinquant", "qlora", "w4a16", "w4a8", "q4_1", "q4_k", "q4_k_s", "q4_k_m"),
-    "q8": ("int8", "8bit", "q8_0", "w8a16", "w8a8"),
-    "f16": ("fp16", "bf16", "float16", "bfloat16"),
-    "f32": ("fp32", "float32"),
-}
+_UNTIMED = ("compute_watts", "memory_watts", "memory_bytes")
 
 
 @dataclass(frozen=True)
@@ -67,22 +61,21 @@ def load_phone(name: str) -> tuple[str, PhoneProfile]:
     profile = load_profile(PhoneProfile, "phone", name)
     if name in built_in("phone") and not Path(name).is_file():
         return name, profile
-    return f"{Path(name).name} ({zlib.crc32(repr(profile).encode()):08x})", profile
+    return f"{Path(name).name} ({zlib.crc32(repr(profile).encode()):08x})", _without_stale_calibration(profile)
 
 
-def quant_named(spelling: str) -> str:
-    plain = spelling.lower().replace("-", "")
-    for quant, others in _SPELLINGS.items():
-        if plain == quant or plain in others:
-            return quant
-    raise InvalidOption(
-        f"{spelling!r:.40} is not a weight format; give q4, q8, f16 or f32, or Q4_0, Q8_0, SpinQuant, W4A16 or BF16"
-    )
+def _without_stale_calibration(profile: PhoneProfile) -> PhoneProfile:
+    """A format is calibrated only while all that sets its speed is as in a bundled profile."""
+    bundled = [load_profile(PhoneProfile, "phone", str(path)) for path in built_in("phone").values()]
+    stale: dict[str, Any] = {
+        quant: replace(getattr(profile, quant), calibrated=False)
+        for quant in QUANTS
+        if all(_timing(profile, quant) != _timing(other, quant) for other in bundled)
+    }
+    return replace(profile, **stale)
 
 
-def quant_nearest(own: str) -> str:
-    """For a model's own format, which may be any of GGUF's."""
-    if not (digits := re.search(r"\d{1,2}", own)):
-        raise UnsupportedModel(f"the weight format {own!r:.40} is not known; give --quant")
-    bits = int(digits[0])
-    return "q4" if bits <= 5 else "q8" if bits <= 8 else "f16" if bits <= 16 else "f32"
+def _timing(profile: PhoneProfile, quant: str) -> list[object]:
+    """Attention runs at f16's speed in every format."""
+    shared = [value for key, value in vars(profile).items() if key not in (*_UNTIMED, *QUANTS)]
+    return [*shared, getattr(profile, quant), profile.f16.relative_speed]

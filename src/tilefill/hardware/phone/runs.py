@@ -1,14 +1,15 @@
 """Adds passes up into a run's figures: for a schedule that is assumed, or for one that was recorded."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilefill.errors import ContextOverflow, InvalidOption
 from tilefill.graph.spec import ModelSpec
 from tilefill.hardware.phone.device import PassCost, Phone
-from tilefill.hardware.phone.products import Rows
 from tilefill.hardware.phone.profile import PhoneProfile
+from tilefill.hardware.products import Rows
 from tilefill.hardware.replay import Delivery, Trace
 
 Figures = dict[str, Any]
@@ -26,10 +27,15 @@ class _Phase:
         return float(sum(times * getattr(cost, name) for times, cost in self.passes))
 
     def utilisation(self) -> dict[str, float | None]:
+        """A profile has the rates that its runtime achieves, so the hardware's peaks are not known."""
         ops = [(times, op) for times, cost in self.passes for op in cost.ops]
         matrix, memory = (sum(times * op.terms[name] for times, op in ops) for name in ("matrix", "memory"))
         useful, seconds = sum(times * op.useful_seconds for times, op in ops), self.total("seconds")
-        return {"matrix": _ratio(useful, seconds), "memory": _ratio(memory, seconds), "tile": _ratio(useful, matrix)}
+        return {
+            "of_fitted_matrix_rate": _ratio(useful, seconds),
+            "of_fitted_bandwidth": _ratio(memory, seconds),
+            "of_tiles": _ratio(useful, matrix),
+        }
 
     def middle_ops(self) -> list[Figures]:
         """Of the pass in the middle of the phase, with a line for each shape."""
@@ -82,9 +88,13 @@ def replayed_run(profile: PhoneProfile, spec: ModelSpec, quant: str, trace: Trac
     began: dict[int, float] = {}
     delivered: dict[int, list[float]] = {}
     asked: set[int] = set()
+    first_tokens = Counter[int]()
     for event in trace.events:
         if isinstance(event, Delivery):
-            delivered.setdefault(event.request, []).append(now - began.get(event.request, now))
+            times = delivered.setdefault(event.request, [])
+            times.append(now - began.get(event.request, now))
+            if times[-1] == times[0]:
+                first_tokens[event.request] += len(event.emitted)
             continue
         cost = phone.price([Rows(step.visible, len(step.queried)) for step in event.steps])
         rows = sum(len(step.tokens) for step in event.steps if step.request not in asked)
@@ -93,10 +103,11 @@ def replayed_run(profile: PhoneProfile, spec: ModelSpec, quant: str, trace: Trac
             began.setdefault(step.request, now)
         asked.update(step.request for step in event.steps if step.queried)
         prompt_rows, now = prompt_rows + rows, now + cost.seconds
-    lengths = [len(tokens) for tokens in trace.answers().values()]
+    lengths = {request: len(tokens) for request, tokens in trace.answers().items()}
+    later = sum(max(length - first_tokens[request], 0) for request, length in lengths.items())
     ttft = _ratio(sum(times[0] for times in delivered.values()), len(delivered))
-    itl = _ratio(sum(times[-1] - times[0] for times in delivered.values()), sum(max(n - 1, 0) for n in lengths))
-    return _figures(phone, prompt_rows, sum(lengths), ttft, itl, prefill, decode)
+    itl = _ratio(sum(times[-1] - times[0] for times in delivered.values()), later)
+    return _figures(phone, prompt_rows, sum(lengths.values()), ttft, itl, prefill, decode)
 
 
 def _figures(

@@ -7,8 +7,8 @@ from tilefill.hardware.profiles import MayBeZero, Share, load_profile
 
 @dataclass(frozen=True)
 class Npu:
-    matrix_ops_per_second: float
-    vector_ops_per_second: float
+    matrix_ops_per_s: float
+    vector_ops_per_s: float
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Module:
     dram_ranks: int
     dies_per_rank: int
     rank_bytes: int
-    bus_bytes_per_second: float
+    bus_bytes_per_s: float
     activation_bytes: float
 
 
@@ -71,7 +71,7 @@ class Profile:
         return self.module.pim_ranks * self.module.dies_per_rank * self.pim.units_per_die
 
     @property
-    def pim_bytes_per_second(self) -> float:
+    def pim_bytes_per_s(self) -> float:
         """A unit reads a byte for each lane in each cycle, and all its ALUs share them."""
         return self.pim_units * self.pim.lanes_per_alu * self.pim.clock_hz
 

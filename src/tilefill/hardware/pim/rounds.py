@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from tilefill.decoding.speculation.pruner import MAX_GUESSES
@@ -27,7 +26,7 @@ class Round(NamedTuple):
         return 1 + sum(map(len, self.levels))
 
 
-def rounds_of(trace: Trace, path: Path) -> list[list[Round]]:
+def rounds_of(trace: Trace) -> list[list[Round]]:
     """For each request. Its first delivery comes of the prefill, which is no round."""
     left = {request: len(answer) for request, answer in trace.answers().items()}
     steps: defaultdict[int, list[TracedStep]] = defaultdict(list)
@@ -45,9 +44,9 @@ def rounds_of(trace: Trace, path: Path) -> list[list[Round]]:
         elif round := _round(verified, event.emitted, received):
             rounds[request].append(round)
         else:
-            raise InvalidOption(f"{path}: request {request} did not decode by verifying trees of guesses; {_REMEDY}")
+            raise InvalidOption(f"{trace.path}: request {request} did not decode by verifying trees; {_REMEDY}")
     if not any(round.received for own in rounds.values() for round in own):
-        raise InvalidOption(f"{path} holds no tokens that were decoded left to right; {_REMEDY}")
+        raise InvalidOption(f"{trace.path} holds no tokens that were decoded left to right; {_REMEDY}")
     return [own for own in rounds.values() if own]
 
 

@@ -9,12 +9,11 @@ from tilefill.decoding.speculation.pruner import MAX_GUESSES
 from tilefill.errors import OutOfMemory
 from tilefill.hardware.pim.profile import Profile
 from tilefill.hardware.pim.workload import Stream, Workload
+from tilefill.hardware.products import VECTOR_OPS
 
 Kind = Literal["npu", "gemv_pim", "lp_spec"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 _TABLE_ROWS = (*range(1, MAX_GUESSES + 2), 128, 256)
-_VECTOR_OPS = 5
-"""Assumed for each activation, in norms, RoPE, softmax and SiLU."""
 
 
 class Cost(NamedTuple):
@@ -73,7 +72,7 @@ class System:
         """A Medusa head for each level of a tree, for as many as there are heads."""
         return total([self._multiply(self.workload.draft_head, 1, placement)] * min(levels, self.workload.heads))
 
-    def cost_table(self) -> CostTable:
+    def cost_table(self, device: str) -> CostTable:
         """Each size at its own split. The energy, and the slope for the context, are those at the workload's."""
         context, entries = self.workload.context, []
         for rows in _TABLE_ROWS:
@@ -82,28 +81,28 @@ class System:
             bare, whole = (self.verify(rows, length, placement) for length in (0, context))
             entries.append((bare.seconds - head, head, (whole.seconds - bare.seconds) / context, whole.joules))
         body, heads, slopes, joules = zip(*entries, strict=True)
-        return CostTable(self.kind.replace("_", "-"), "simulated", _TABLE_ROWS, body, heads, slopes, pass_joules=joules)
+        return CostTable(device, "simulated", _TABLE_ROWS, body, heads, slopes, pass_joules=joules)
 
     def _sweeps(self, stream: Stream, rows: int) -> int:
         return math.ceil(rows * stream.uses / self.alus)
 
     def _npu_seconds(self, stream: Stream, rows: int) -> float:
-        arithmetic = 2 * stream.values * stream.uses * rows / self.profile.npu.matrix_ops_per_second
-        return max(stream.size / self.profile.module.bus_bytes_per_second, arithmetic)
+        arithmetic = 2 * stream.values * stream.uses * rows / self.profile.npu.matrix_ops_per_s
+        return max(stream.size / self.profile.module.bus_bytes_per_s, arithmetic)
 
     def _pim_seconds(self, stream: Stream, rows: int) -> float:
         """A lane takes one value in a cycle, however narrow it is."""
-        return self._sweeps(stream, rows) * max(stream.size, stream.values) / self.profile.pim_bytes_per_second
+        return self._sweeps(stream, rows) * max(stream.size, stream.values) / self.profile.pim_bytes_per_s
 
     def _multiply(self, stream: Stream, rows: int, placement: Placement) -> Cost:
         module, energy, share = self.profile.module, self.profile.energy, placement.pim
         moved = placement.moving * stream.size
         # A PIM rank cannot multiply while it is on the bus. The ranks take turns.
-        stalled = moved / module.bus_bytes_per_second / module.pim_ranks
+        stalled = moved / module.bus_bytes_per_s / module.pim_ranks
         both = max((1 - share) * self._npu_seconds(stream, rows), share * self._pim_seconds(stream, rows) + stalled)
         activations = rows * (stream.inputs * module.pim_ranks * (share > 0) + stream.outputs * share)
-        exchanged, vector_ops = activations * module.activation_bytes, _VECTOR_OPS * rows * stream.outputs
-        seconds = both + exchanged / module.bus_bytes_per_second + vector_ops / self.profile.npu.vector_ops_per_second
+        exchanged, vector_ops = activations * module.activation_bytes, VECTOR_OPS * rows * stream.outputs
+        seconds = both + exchanged / module.bus_bytes_per_s + vector_ops / self.profile.npu.vector_ops_per_s
 
         on_bus = (1 - share) * stream.size + moved + exchanged
         in_memory = share * stream.size * self._sweeps(stream, rows)

@@ -22,8 +22,8 @@ def sustained_rates(profile: Profile) -> Sustained:
     bus = module.dies_per_rank * burst_rate / max(timing.ccd_short, in_a_group / timing.bank_groups)
     in_turn = _cycles_a_burst(timing, pim.banks_per_die / pim.units_per_die, timing.rp)
     together = _cycles_a_burst(timing, 1, timing.rp_all_banks)
-    units = profile.pim_units * burst_rate / profile.pim_bytes_per_second
-    return Sustained(bus / module.bus_bytes_per_second, units / in_turn, units / together)
+    units = profile.pim_units * burst_rate / profile.pim_bytes_per_s
+    return Sustained(bus / module.bus_bytes_per_s, units / in_turn, units / together)
 
 
 def _cycles_a_burst(timing: Timing, banks: float, precharge: int) -> float:

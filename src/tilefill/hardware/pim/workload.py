@@ -1,20 +1,21 @@
 """What a pass over the engine's graph streams from memory, and what the model keeps there."""
 
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilefill.backends.base import kv_page_bytes
 from tilefill.checkpoint import recipe
 from tilefill.errors import ContextOverflow, InvalidOption, UnsupportedModel
-from tilefill.graph.ops import Attention, Head, lower, matrices_used
+from tilefill.graph.ops import lower, matrices_used
 from tilefill.graph.spec import ModelSpec
+from tilefill.hardware.products import products_of
 from tilefill.step import PAGE_SLOTS
 from tilefill.tiles.formats import Format
 
-QUANTS = ("int8", *recipe.QUANTS)
-"""int8 is the paper's: a byte for a weight, and no scales. The others are the engine's packed bytes."""
+PAPERS_QUANT = "int8"
+"""A byte for a weight, and no scales. Other formats are the engine's packed bytes."""
 USUAL_CONTEXT = 512
 
 
@@ -36,7 +37,7 @@ class Workload:
     def __init__(
         self,
         spec: ModelSpec,
-        quant: str = "int8",
+        quant: str = PAPERS_QUANT,
         kv: str = "q8",
         context: int | None = None,
         heads: int = 4,
@@ -53,15 +54,20 @@ class Workload:
             raise ContextOverflow(f"a context of {self.context} is over the model's {spec.max_context}; shorten it")
         self._spec, self._counts_all, self.heads = spec, not weights_only, 0 if weights_only else heads
         self._shapes = spec.tensor_shapes()
-        self._formats = {} if quant == "int8" else recipe.formats_for(spec, quant)
+        self._formats = {} if quant == PAPERS_QUANT else recipe.formats_for(spec, quant)
         self._kv_bytes = kv_page_bytes(spec, kv) / (PAGE_SLOTS * spec.layers)
 
-        ops = lower(spec).ops
-        streams = {op: self._matrices(names) for op in ops if (names := matrices_used(op))}
-        self.body = _joined([stream for op, stream in streams.items() if not isinstance(op, Head)])
-        self.head = _joined([stream for op, stream in streams.items() if isinstance(op, Head)])
+        graph, streams = lower(spec), defaultdict[str, list[Stream]](list)
+        self._layers_by_window = Counter[int]()
+        for op, products in zip(graph.ops, products_of(graph), strict=True):
+            for product in products:
+                if product.kind in ("layer", "head"):
+                    size = sum(map(self._tensor_bytes, matrices_used(op)))
+                    streams[product.kind].append(self._product(size, product.outputs, product.inputs))
+                elif product.kind == "scores" and self._counts_all:
+                    self._layers_by_window[product.window] += 1
+        self.body, self.head = _joined(streams["layer"]), _joined(streams["head"])
         self.draft_head = self._medusa_head(self._formats.get(spec.head_tensor))
-        self._layers_by_window = Counter(op.window for op in ops if isinstance(op, Attention) and self._counts_all)
 
         extras = self.heads * self.draft_head.size + sum(stream.size for stream in self.attention(self.context))
         self.streamed_bytes = self.body.size + self.head.size + extras
@@ -78,10 +84,6 @@ class Workload:
 
     def _tensor_bytes(self, name: str) -> int:
         return _bytes(self._shapes[name], self._formats.get(name))
-
-    def _matrices(self, names: tuple[str, ...]) -> Stream:
-        outputs, inputs = sum(self._shapes[name][0] for name in names), self._shapes[names[0]][1]
-        return self._product(sum(map(self._tensor_bytes, names)), outputs, inputs)
 
     def _medusa_head(self, format: Format | None) -> Stream:
         """A square block, then a matrix over the whole vocabulary."""

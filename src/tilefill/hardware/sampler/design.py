@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 
 from tilefill.graph.spec import ModelSpec
+from tilefill.hardware.products import Rows
 from tilefill.hardware.sampler.isa import Program
 from tilefill.hardware.sampler.layout import Layout
 from tilefill.hardware.sampler.machine import Machine
 from tilefill.hardware.sampler.profile import Profile
-from tilefill.hardware.sampler.sampling import Outcome, Workload, sample
-from tilefill.hardware.sampler.transformer import Rows, transformer_seconds
+from tilefill.hardware.sampler.sampling import Outcome, Workload, confidence_error, sample
+from tilefill.hardware.sampler.transformer import transformer_seconds
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Design:
         """On random logits, after a pass that runs only the block, with the rest of `context` cached."""
         tally = Tally(self)
         outcome = tally.run(Workload.random(layout, transfer))
-        rows = [Rows(layout.block, max(context, layout.block), layout.block)] * layout.batch
+        rows = [Rows([max(context, layout.block)] * layout.block, layout.block)] * layout.batch
         results = {"tokens": outcome.tokens.tolist(), "transfer_mask": outcome.transferred.astype(int).tolist()}
         return tally.figures(transformer_seconds(self.profile, spec, rows)) | results
 
@@ -64,10 +65,13 @@ class Tally:
     def __init__(self, design: Design) -> None:
         self.design, self._steps, self._same_result = design, 0, True
         self._own, self._base = _Usage(), _Usage()
+        self._confidence_error = 0.0
 
     def run(self, workload: Workload) -> Outcome:
         design = self.design
-        own, base = sample(design.profile, design.layout(*workload.logits.shape), workload, design.program)
+        layout = design.layout(*workload.logits.shape)
+        own, base = sample(design.profile, layout, workload, design.program)
+        self._confidence_error = max(self._confidence_error, confidence_error(own, layout))
         self._steps += 1
         self._own.add(own.machine)
         self._base.add(base.machine)
@@ -80,12 +84,13 @@ class Tally:
         profile, vlen = self.design.profile, self.design.vlen
         own = self._own.figures(profile.clock_hz, 0, transformer_s)
         base = self._base.figures(profile.clock_hz, self._steps * profile.host.finish_s, transformer_s)
-        watts = vlen * profile.silicon.lane_watts
+        watts = vlen * profile.silicon.lane_pj_per_cycle * 1e-12 * profile.clock_hz
         return own | {
             "steps": self._steps,
             "area_mm2": vlen * profile.silicon.lane_mm2 + profile.silicon.scalar_mm2,
             "watts": watts,
             "joules": watts * own["seconds"],
+            "confidence_error": self._confidence_error,
             "transformer_s": transformer_s,
             "base_npu": base | {"same_result": self._same_result},
         }

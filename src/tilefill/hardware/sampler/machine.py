@@ -55,7 +55,7 @@ class Sram:
 class Machine:
     def __init__(self, profile: Profile, vlen: int, hbm: Mxfp8, *, fuses: bool = True) -> None:
         """Without `fuses`, every loop is stepped. That changes nothing but the simulator's speed."""
-        self._profile, self._vlen, self._hbm, self._fuses = profile, vlen, hbm, fuses
+        self._profile, self._vlen, self.hbm, self._fuses = profile, vlen, hbm, fuses
         sizes = profile.sram
         self.vector = Sram("Vector", sizes.vector_bytes, np.float32, 2, "use --mode edge with a small --chunk")
         self.integer = Sram("Int", sizes.int_bytes, np.int32, 4, "lower --batch or --block")
@@ -129,12 +129,12 @@ class Machine:
     def _prefetch(self, target: int, offset: int, base: int, count: int) -> int:
         start, length, hbm = self.a[base] + self.gp[offset], self.gp[count], self._profile.hbm
         into = self.vector.span(self.gp[target], length)
-        if not 0 <= start <= self._hbm.codes.size - length:
+        if not 0 <= start <= self.hbm.codes.size - length:
             raise InvalidOption(
-                f"H_PREFETCH_V reads {length} logits from {start}, but HBM holds {self._hbm.codes.size}; "
+                f"H_PREFETCH_V reads {length} logits from {start}, but HBM holds {self.hbm.codes.size}; "
                 "give the sizes that the program was written for"
             )
-        size = self._hbm.decode(start, into)
+        size = self.hbm.decode(start, into)
         self.hbm_bytes += size
         streaming = size * self._profile.clock_hz / hbm.bytes_per_s
         return hbm.latency_cycles + math.ceil(streaming + -(-length // self._vlen) * hbm.cycles_per_vector)

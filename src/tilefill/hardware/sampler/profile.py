@@ -41,7 +41,7 @@ class Hbm:
 @dataclass(frozen=True)
 class Silicon:
     lane_mm2: float
-    lane_watts: float
+    lane_pj_per_cycle: float
     scalar_mm2: MayBeZero
 
 

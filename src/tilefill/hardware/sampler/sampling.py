@@ -61,6 +61,15 @@ def sample(
     return _on_d_plena(profile, layout, workload, hbm, program), _on_base(profile, layout, workload, hbm)
 
 
+def confidence_error(outcome: Outcome, layout: Layout) -> float:
+    """The furthest that a confidence lies from the exact softmax of the same MXFP8 logits. NaN counts as 1."""
+    logits, exact = np.empty(layout.vocab, np.float32), np.empty(layout.positions)
+    for position in range(layout.positions):
+        outcome.machine.hbm.decode(position * layout.pitch, logits)
+        exact[position] = 1 / np.exp(logits - logits.max()).sum(dtype=np.float64)
+    return float(np.fmin(np.abs(outcome.confidence.ravel() - exact), 1).max())
+
+
 def _on_d_plena(profile: Profile, layout: Layout, workload: Workload, hbm: Mxfp8, program: Program) -> Outcome:
     machine, shape = Machine(profile, layout.vlen, hbm), workload.masked.shape
     masked, transferred, confidence = machine.vector.span(0, layout.buffer).reshape(3, *shape)

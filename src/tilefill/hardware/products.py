@@ -1,4 +1,4 @@
-"""The graph's ops as matrix products, and the work that each does in a pass."""
+"""The graph's ops as matrix products, and the work that each does in a pass. Every hardware model prices these."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -7,10 +7,9 @@ import numpy as np
 
 from tilefill.graph.ops import Attention, Gated, Graph, Head, KeepQueried, Mixture, Project
 from tilefill.graph.spec import ModelSpec
-from tilefill.hardware.phone.profile import PhoneProfile, Weights
 
-_VECTOR_OPS = 5
-"""For each value that a norm, rotation, activation, softmax or sampler handles."""
+VECTOR_OPS = 5
+"""Assumed for each value that a norm, rotation, activation, softmax or sampler handles."""
 
 
 class Rows(NamedTuple):
@@ -19,6 +18,14 @@ class Rows(NamedTuple):
     visible: Sequence[int]
     """How many positions each row attends to."""
     queries: int
+
+
+class Bits(NamedTuple):
+    """For each stored value, scales included."""
+
+    layer: float
+    head: float
+    kv: float
 
 
 class Product(NamedTuple):
@@ -71,11 +78,10 @@ def products_of(graph: Graph) -> Iterator[tuple[Product, ...]]:
                 yield ()
 
 
-def work_of(
-    product: Product, parts: Sequence[Rows], spec: ModelSpec, profile: PhoneProfile, weights: Weights
-) -> list[Work]:
+def work_of(product: Product, parts: Sequence[Rows], spec: ModelSpec, bits: Bits, fixed_context: int = 0) -> list[Work]:
+    """Attention covers at least `fixed_context` positions."""
     if product.kind in ("scores", "values"):
-        return [_attention(product, part, spec, profile.fixed_context, weights.kv_bits) for part in parts]
+        return [_attention(product, part, spec, fixed_context, bits.kv) for part in parts]
     rows = sum(part.queries if product.queried_only else len(part.visible) for part in parts)
     if not rows:
         return []
@@ -84,8 +90,8 @@ def work_of(
         # As if each row chose at random. An expert's rows form one band, which reads its weights once.
         copies = spec.experts.count * (1 - (1 - spec.experts.chosen / spec.experts.count) ** rows)
         rows *= spec.experts.chosen
-    k, n, bits = product.inputs, product.outputs, weights.head_bits if product.kind == "head" else weights.bits
-    return [Work(copies, rows / copies, k, n, copies * k * n * bits / 8, _VECTOR_OPS * rows * (k + n))]
+    k, n, each = product.inputs, product.outputs, bits.head if product.kind == "head" else bits.layer
+    return [Work(copies, rows / copies, k, n, copies * k * n * each / 8, VECTOR_OPS * rows * (k + n))]
 
 
 def _attention(product: Product, part: Rows, spec: ModelSpec, fixed_context: int, kv_bits: float) -> Work:
@@ -96,5 +102,5 @@ def _attention(product: Product, part: Rows, spec: ModelSpec, fixed_context: int
     span = max(int(visible.max() - (visible - seen).min()), fixed_context)
     read, m = spec.kv_heads * span * spec.head_dim * kv_bits / 8, rows * spec.heads / spec.kv_heads
     if product.kind == "scores":
-        return Work(spec.kv_heads, m, spec.head_dim, mean, read, _VECTOR_OPS * rows * spec.heads * mean)
+        return Work(spec.kv_heads, m, spec.head_dim, mean, read, VECTOR_OPS * rows * spec.heads * mean)
     return Work(spec.kv_heads, m, mean, spec.head_dim, read, 0)

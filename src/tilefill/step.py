@@ -32,6 +32,8 @@ class Sampling:
     """Never chosen or ranked. They keep their probability, as in the diffusion families' own samplers."""
     tempered: bool = False
     """Probabilities are reported after temperature and filters, not from the raw logits."""
+    bias: tuple[tuple[int, float], ...] = ()
+    """(token, amount), added to the logits."""
 
 
 class Query(NamedTuple):
@@ -49,6 +51,8 @@ class Query(NamedTuple):
     """The tokens that a repetition penalty applies to."""
     hidden: bool = False
     """The row's last hidden state, after the final norm."""
+    allowed: NDArray[np.bool_] | None = None
+    """One flag for each token. The others are never chosen, and the allowed ones share their probability."""
 
 
 class Answer(NamedTuple):
@@ -157,8 +161,8 @@ class Emit(NamedTuple):
     canvas: Sequence[Mark] = ()
     candidates: Sequence[Candidate] = ()
     """Best first, with the tokens of a search's winner."""
-    logprobs: Sequence[float] = ()
-    """Of the tokens, from a decoder whose steps alone do not tell which rows chose them."""
+    answers: Sequence[Answer] = ()
+    """Those that chose the tokens, which give their log-probabilities."""
 
 
 def noise_key(seed: int, position: int, step: int = 0, candidate: int = 0) -> int:

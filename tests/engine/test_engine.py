@@ -57,6 +57,9 @@ BAD_STEPS = {
     "min_p": asking(Sampling(1.0, min_p=np.nan)),
     "ban": asking(Sampling(1.0, top_p=0.5, banned=(SPEC.vocab,))),
     "history": asking(Sampling(repetition_penalty=2), history=[SPEC.vocab]),
+    "bias": asking(Sampling(bias=((SPEC.vocab, 1.0),))),
+    "nothing allowed": asking(Sampling(banned=(0,)), allowed=np.arange(SPEC.vocab) == 0),
+    "short mask": asking(allowed=np.ones(3, bool)),
 }
 
 
@@ -153,3 +156,35 @@ def test_ending_jobs_frees_their_pages(end):
         assert job.finished
         assert job.error is None if end == "cancel" else "closed" in str(job.error)
     assert (engine.pool.in_use, running.passes, waiting.passes) == (0, 2, 0)
+
+
+def test_a_long_prompt_never_stalls_a_running_answer():
+    engine = make_engine(pass_rows=32)
+    running = engine.submit(StepsJob(logits_step([1]), *(logits_step([1], at) for at in range(1, 40))))
+    engine.advance()
+    engine.prefill_rows = 10
+    long, short = (engine.submit(StepsJob(logits_step(random_tokens(length)))) for length in (200, 10))
+    for _ in range(12):
+        engine.advance()
+    assert (running.passes, long.rows, short.finished) == (13, 110, True)
+
+
+def test_a_prompt_is_not_starved_by_full_passes():
+    engine = make_engine(pass_rows=8)
+    for _ in range(2):
+        engine.submit(StepsJob(*[logits_step(TOKENS[:8], visible=8)] * 30))
+    prompt = engine.submit(StepsJob(logits_step(TOKENS[:16])))
+    for _ in range(4):
+        engine.advance()
+    assert prompt.finished
+
+
+def test_a_shared_prompt_serves_others_before_its_answer_ends():
+    engine = make_engine(cached_pages=8)
+    leader = StepsJob(*SOUND)
+    leader.shares_prompt = True
+    engine.submit(leader)
+    engine.wait(lambda: leader.has_started)
+    follower = engine.submit(StepsJob(Step(TOKENS[:40], range(40), [Query(39, logits=True)])))
+    engine.advance()
+    assert (leader.finished, follower.rows, exactly(follower.answers)) == (False, 1, exactly(leader.answers[39:40]))

@@ -7,6 +7,8 @@ from tilefill.step import Answer, Query, Sampling
 
 Tokens = NDArray[np.intp]
 Scores = NDArray[np.float64]
+_IMPOSSIBLE = -1e100
+"""Finite, so that it adds nothing to an entropy."""
 
 
 def gumbel_noise(key: int, tokens: Tokens) -> Scores:
@@ -28,9 +30,10 @@ def filters_matter(sampling: Sampling) -> bool:
 
 
 def needs_logits(query: Query) -> bool:
-    """A penalty, or a nucleus with no top-k to bound it, takes a scratch row. A device's sweep does all the rest."""
+    """Altered logits, or a nucleus with no top-k to bound it, take a scratch row. A device's sweep does the rest."""
     sampling = query.sampling
-    return sampling.repetition_penalty != 1 or (sampling.top_k == 0 and filters_matter(sampling))
+    altered = sampling.repetition_penalty != 1 or bool(sampling.bias) or query.allowed is not None
+    return altered or (sampling.top_k == 0 and filters_matter(sampling))
 
 
 def ranked_count(query: Query, outputs: int) -> int:
@@ -39,7 +42,7 @@ def ranked_count(query: Query, outputs: int) -> int:
 
 
 def finish(answer: Answer, query: Query) -> Answer:
-    """Apply the penalty and the filters, which a device's sweep ignores."""
+    """Apply the alterations and the filters, which a device's sweep ignores."""
     if answer.logits is not None and needs_logits(query):
         return answer_from_logits(answer.logits, query)._replace(hidden=answer.hidden)
     if not filters_matter(query.sampling) or np.isnan(answer.entropy):
@@ -58,8 +61,13 @@ def answer_from_logits(logits: NDArray[np.float32], query: Query) -> Answer:
     if sampling.repetition_penalty != 1:
         seen = np.unique(np.asarray(query.history, np.intp))
         scores[seen] *= np.where(scores[seen] > 0, 1 / sampling.repetition_penalty, sampling.repetition_penalty)
-    logprobs = _log_softmax(scores / (sampling.temperature or 1) if sampling.tempered else scores)
+    for token, amount in sampling.bias:
+        scores[token] += amount
     allowed = np.delete(np.arange(len(scores)), sampling.banned)
+    if query.allowed is not None:
+        allowed = allowed[query.allowed[allowed]]
+        scores[~query.allowed] = _IMPOSSIBLE
+    logprobs = _log_softmax(scores / (sampling.temperature or 1) if sampling.tempered else scores)
     top = _best(allowed, logprobs[allowed], query.top)
     answer = Answer(
         0,

@@ -11,4 +11,4 @@ def left_to_right(request: Request) -> Decoding:
         (answer,) = yield Step(tokens[stored:], range(stored, len(tokens)), [query])
         stored = len(tokens)
         tokens.append(answer.token)
-        yield Emit([answer.token])
+        yield Emit([answer.token], answers=[answer])

@@ -4,8 +4,11 @@ from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, cast
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tilefill.cost import CostTable
-from tilefill.decoding.services import Services
+from tilefill.decoding.services import Grammar, Services
 from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Emit, Query, Sampling, Step, noise_key
 
@@ -30,11 +33,22 @@ class Request:
     vocab: int = 1 << 24
     services: Services = field(default=cast(Services, None), repr=False)
     """For the built-in searches and drafters. A Model always gives it."""
+    grammar: Grammar | None = None
+    top: int = 0
+    """How many of the likeliest tokens the user wants listed at each position."""
 
     def query(self, row: int, position: int, history: Sequence[int] = (), step: int = 0) -> Query:
-        """Ask `row` to choose the token at `position`, with the user's sampling options and seed."""
+        """Ask `row` to choose the token at `position`, with the user's sampling options and seed.
+
+        A left-to-right model's `history` is all the text before that position.
+        """
         key = noise_key(self.seed, position, step, self.candidate) if self.sampling.temperature else 0
-        return Query(row, self.sampling, key, history=history)
+        allowed = None if self.rules else self.allowed(history)
+        return Query(row, self.sampling, key, self.top, history=history, allowed=allowed)
+
+    def allowed(self, text: Sequence[int]) -> NDArray[np.bool_] | None:
+        """The tokens that the grammar lets follow this prompt and part of an answer."""
+        return self.grammar.allowed(text[len(self.prompt) :], self.candidate) if self.grammar else None
 
 
 Decoding = Generator[Step | list[Step] | Emit, Any, None]

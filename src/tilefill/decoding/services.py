@@ -35,6 +35,14 @@ class DraftHeads(Protocol):
         """The likeliest tokens `head + 2` places after the row that gave `hidden`, with their probabilities."""
 
 
+class Grammar(Protocol):
+    def allowed(self, answer: Sequence[int], candidate: int) -> NDArray[np.bool_] | None:
+        """The tokens that may follow an answer's; None if it has left the grammar, or if any may.
+
+        It is quickest when the answer shares a long start with the last one of the same candidate.
+        """
+
+
 class Services(Protocol):
     @property
     def prompt_text(self) -> str:

@@ -20,6 +20,7 @@ from tilefill.trace import TraceWriter
 
 MAX_ACTIVE_JOBS = 64
 _RESPONSIVE_SECONDS = 0.5
+_UNNOTICED_SECONDS, _BEARABLE_SLOWING = 0.1, 3
 MAX_PASS_ROWS = 256
 _PASS_ROWS = (32, 64, 128, MAX_PASS_ROWS)
 
@@ -29,6 +30,12 @@ def pass_rows_for(cost: CostTable) -> int:
     per_row = {rows: cost.seconds(rows, queries=1) / rows for rows in _PASS_ROWS}
     efficient = min(rows for rows in _PASS_ROWS if per_row[rows] <= 1.02 * min(per_row.values()))
     return max([efficient, *(rows for rows in _PASS_ROWS if per_row[rows] * rows <= _RESPONSIVE_SECONDS)])
+
+
+def brief_pass_rows(cost: CostTable) -> int:
+    """The most rows that a prefill may add to a pass without a stream that shares it seeming to stall."""
+    limit = max(_UNNOTICED_SECONDS, _BEARABLE_SLOWING * cost.seconds(1))
+    return max(rows for rows in range(1, MAX_PASS_ROWS + 1) if rows <= 4 or cost.seconds(rows, queries=1) <= limit)
 
 
 class _Share(NamedTuple):
@@ -51,6 +58,8 @@ class Engine:
     ) -> None:
         """With `two_paths`, the back end runs sparse steps beside the others, so they have their own `pass_rows`."""
         self.backend, self.pass_rows, self.trace, self.two_paths = backend, pass_rows, trace, two_paths
+        self.prefill_rows = pass_rows
+        """What prompts may take of a pass that a running answer shares."""
         self.pool = PagePool(backend.pages, backend)
         self.prefix_cache = PrefixCache(self.pool, cached_pages)
         self._waiting: deque[Job] = deque()
@@ -58,6 +67,8 @@ class Engine:
         self._numbers = count()
         self._turn = Turn()
         self._closed = False
+        self._starved: Job | None = None
+        """A prompt for which the last pass had no room. It goes first in the next."""
 
     def submit(self, job: Job) -> Job:
         job.number = next(self._numbers)
@@ -78,6 +89,10 @@ class Engine:
         """Run passes, or let another waiting thread run them, until `ready()`."""
         while not ready():
             self._turn.run(self._advance, unless=ready)
+
+    def advance(self) -> None:
+        """One pass, for a thread that does nothing but drive the engine."""
+        self._turn.run(self._advance)
 
     def cancel(self, job: Job) -> None:
         """Never blocks: if a pass is under way, its end frees the job's pages."""
@@ -129,10 +144,16 @@ class Engine:
     def _fill(self, batch: Batch) -> list[_Share]:
         shares: list[_Share] = []
         pending = [(job, work) for job in self._active for work in job.work if work.remaining]
-        taken = [0, 0]
+        # Running answers go first, so that prompts take only the rows that they leave.
+        pending.sort(key=lambda pair: (pair[0] is not self._starved, pair[1].is_prefill))
+        taken, prefilled = [0, 0], 0
+        is_shared = not all(work.is_prefill for _, work in pending)
         for job, work in pending:
             path = bool(self.two_paths and work.step.sparse)
-            rows = work.next_chunk(room := self.pass_rows - taken[path])
+            room = self.pass_rows - taken[path]
+            if work.is_prefill and is_shared:
+                room = min(room, self.prefill_rows - prefilled)
+            rows = work.next_chunk(room)
             if job.finished or (taken[path] and rows > room):
                 continue
             try:
@@ -143,6 +164,8 @@ class Engine:
                 return []
             shares.append(_Share(job, work, rows, work.add_to(batch, rows)))
             taken[path] += rows
+            prefilled += rows * work.is_prefill
+        self._starved = None if prefilled else next((job for job, work in pending if work.is_prefill), None)
         return shares
 
     def _run(self, batch: Batch, shares: list[_Share]) -> None:

@@ -31,6 +31,10 @@ class Job:
         self.number = 0
         self.passes = self.rows = self.cached_tokens = 0
         self.cancelled = self.finished = False
+        self.shares_prompt = False
+        """Set it to have the prompt enter the prefix cache as soon as it has run, and not only at the end."""
+        self.has_started = False
+        """Its first step is over."""
         self.error: BaseException | None = None
         self.work: list[Work] = []
         self._decoder, self._deliver, self._use_prefix_cache = decoder, deliver, use_prefix_cache
@@ -40,6 +44,10 @@ class Job:
     def resume(self, pool: PagePool, cache: PrefixCache, vocab: int, on_emit: Callable[["Job", Emit], None]) -> bool:
         """Send the decoder its answers and take its next steps. Returns whether it has any."""
         answers = [work.answers for work in self.work]
+        if answers and not self.has_started:
+            self.has_started = True
+            if self.shares_prompt and 0 in self._sequences:
+                cache.remember(self._sequences[0])
         try:
             message = self._decoder.send((answers if self._yielded_list else answers[0]) if answers else None)
             while isinstance(message, Emit):

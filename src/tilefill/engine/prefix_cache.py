@@ -17,7 +17,7 @@ class PrefixCache:
     """Entries are forks, matched by their tokens and how far each saw. Copy-on-write keeps them unchanged."""
 
     def __init__(self, pool: PagePool, max_pages: int) -> None:
-        self._pool, self._max_pages = pool, max_pages
+        self._pool, self.max_pages = pool, max_pages
         self._entries: list[KvSequence] = []  # least recently used first
         pool.reclaim = self.evict
 
@@ -29,7 +29,7 @@ class PrefixCache:
         for outgrown in [old for old in self._entries if old.prefix == prefix[: old.length]]:
             self._drop(outgrown)
         self._entries.append(entry)
-        while len(self._entries) > _MAX_ENTRIES or self._pages_held() > self._max_pages:
+        while len(self._entries) > _MAX_ENTRIES or self._pages_held() > self.max_pages:
             self.evict()
 
     def recall(self, prefix: Prefix) -> KvSequence:

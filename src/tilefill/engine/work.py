@@ -6,6 +6,9 @@ from numbers import Integral
 from operator import index, lt
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tilefill.backends.base import Batch
 from tilefill.engine.pages import KvSequence
 from tilefill.errors import InvalidOption
@@ -49,6 +52,7 @@ class Work:
             and self.visible[-1] == start + self.rows
             and all(map(lt, self.positions, self.visible))
         )
+        self.is_prefill = self.extends_prefix and start == 0
 
     @property
     def rows(self) -> int:
@@ -115,10 +119,16 @@ class Work:
     def _token_problem(self, vocab: int) -> str | None:
         tokens = self.tokens + [query.target for query in self.queries if query.target is not None]
         for query in self.queries:
-            tokens += _integers(query.sampling.banned)
+            tokens += _integers([*query.sampling.banned, *(token for token, _ in query.sampling.bias)])
             if query.sampling.repetition_penalty != 1:
                 tokens += _integers(query.history)
-        return None if 0 <= min(tokens) <= max(tokens) < vocab else f"tokens must be between 0 and {vocab - 1}"
+        if not 0 <= min(tokens) <= max(tokens) < vocab:
+            return f"tokens must be between 0 and {vocab - 1}"
+        if not all(
+            query.allowed is None or _leaves_a_choice(query.allowed, query.sampling, vocab) for query in self.queries
+        ):
+            return f"allowed must be an array of {vocab} booleans that leaves a token to choose"
+        return None
 
     def _slot_problem(self) -> str | None:
         # An unwritten slot holds whatever the page's last owner left there.
@@ -136,9 +146,13 @@ class Work:
 
 def _plain_query(query: Query) -> Query:
     """With Python's own integers and booleans in place of NumPy's."""
-    row, sampling, key, top, target, logits, history, hidden = query
+    row, sampling, key, top, target, logits, history, hidden, allowed = query
     target = None if target is None else index(target)
-    return Query(index(row), sampling, index(key), index(top), target, bool(logits), history, bool(hidden))
+    return Query(index(row), sampling, index(key), index(top), target, bool(logits), history, bool(hidden), allowed)
+
+
+def _leaves_a_choice(allowed: NDArray[np.bool_], sampling: Sampling, vocab: int) -> bool:
+    return allowed.dtype == bool and allowed.shape == (vocab,) and bool(np.delete(allowed, sampling.banned).any())
 
 
 def _in_range(sampling: Sampling) -> bool:
@@ -148,6 +162,7 @@ def _in_range(sampling: Sampling) -> bool:
         and 0 <= sampling.top_p <= 1
         and 0 <= sampling.min_p <= 1
         and 1e-5 <= sampling.repetition_penalty <= 1e5
+        and all(abs(amount) <= 1e5 for _, amount in sampling.bias)
         and isinstance(sampling.tempered, bool)
         and isinstance(sampling.banned, tuple | list)
     )

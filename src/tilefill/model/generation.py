@@ -12,7 +12,7 @@ from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
 from tilefill.model.options import Options, checked_tokens
-from tilefill.model.results import Cell, Chunk, Result, Stats
+from tilefill.model.results import Cell, Chunk, Logprob, Result, Stats
 from tilefill.model.services import RequestServices
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for
 
@@ -33,6 +33,7 @@ class Generation:
         self._transcript = services.transcript()
         self._candidates: Sequence[Candidate] = ()
         self._chunks: deque[Chunk] = deque()
+        self._wants_logprobs, self._logprobs, self._streamed_logprobs = options.logprobs is not None, list[Logprob](), 0
         self._first_at: float | None = None
         decoder = options.decoder or default_decoder(request.rules)
         preparing = time.perf_counter()
@@ -57,9 +58,23 @@ class Generation:
                 yield self._chunks.popleft()
         finally:
             engine.cancel(self.job)
+        yield self._last_chunk()
+
+    def take(self) -> list[Chunk]:
+        """For a caller that drives the engine itself: the chunks so far. Stop at the one that has the result."""
+        finished = self.job.finished
+        return [self._chunks.popleft() for _ in range(len(self._chunks))] + ([self._last_chunk()] if finished else [])
+
+    def _last_chunk(self) -> Chunk:
         streamed = len(self._transcript.pieces)
         result = self.result()
-        yield Chunk("".join(self._transcript.pieces[streamed:]), result=result)
+        return Chunk("".join(self._transcript.pieces[streamed:]), result=result, logprobs=self._new_logprobs())
+
+    def _new_logprobs(self) -> tuple[Logprob, ...]:
+        if not self._wants_logprobs:
+            return ()
+        start, self._streamed_logprobs = self._streamed_logprobs, len(self._transcript.tokens)
+        return tuple(self._logprobs[start : self._streamed_logprobs])
 
     def result(self) -> Result:
         """Call once, after the job has finished."""
@@ -86,17 +101,23 @@ class Generation:
             seed=self._request.seed,
             peak_memory_bytes=host.peak_memory(),
         )
-        return Result(self._transcript.text, tokens, self._transcript.finish_reason, stats, list(self._candidates))
+        text, ending, logprobs = self._transcript.text, self._transcript.finish_reason, self._logprobs[: len(tokens)]
+        return Result(text, tokens, ending, stats, list(self._candidates), logprobs=logprobs)
 
     def _deliver(self, emit: Emit) -> bool:
         self._last_at = time.perf_counter()
         if self._first_at is None and len(emit.tokens):
             self._first_at = self._last_at
         self._candidates = emit.candidates or self._candidates
+        if self._wants_logprobs:
+            if len(emit.answers) != len(emit.tokens):
+                raise InvalidOption("this decoder's Emit has no answers, so it reports no logprobs; drop logprobs")
+            self._logprobs += [Logprob.of(answer.token, answer.logprob, answer) for answer in emit.answers]
         known = len(self._transcript.pieces)
         wants_more = all(map(self._transcript.accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))
         if self._live and ((text := "".join(self._transcript.pieces[known:])) or emit.canvas):
-            self._chunks.append(Chunk(text, self._cells(emit.canvas) if wants_more else ()))
+            cells = self._cells(emit.canvas) if wants_more else ()
+            self._chunks.append(Chunk(text, cells, logprobs=self._new_logprobs() if text else ()))
         return wants_more
 
     def _cells(self, marks: Sequence[Mark]) -> tuple[Cell, ...]:

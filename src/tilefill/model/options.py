@@ -11,12 +11,14 @@ import numpy as np
 
 from tilefill.decoding.checks import flag, number, whole_number
 from tilefill.decoding.request import Decoder, Request
+from tilefill.decoding.search.beam import Beam
 from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory
 from tilefill.loading.runtime import Runtime
 from tilefill.step import PAGE_SLOTS, Sampling, pages_for
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_PROMPT_BYTES = 16 << 20
+MAX_LOGPROBS = 20
 # The native head multiplies by 1 / temperature in float32; below this, sampling is greedy in all but name.
 _COLDEST = 1e-4
 _USEFUL_TOKENS = 256
@@ -35,6 +37,8 @@ class OptionKeywords(TypedDict, total=False):
     raw: bool
     chat_template_kwargs: Mapping[str, Any] | None
     decoder: Decoder | None
+    logit_bias: Mapping[int, float] | None
+    logprobs: int | None
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,8 @@ class Options:
     raw: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
     decoder: Decoder | None = None
+    logit_bias: Mapping[int, float] | None = None
+    logprobs: int | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -79,6 +85,14 @@ class Options:
             raise InvalidOption(f"stop is {self.stop!r:.40}; give one or more strings that are not empty")
         if not isinstance(self.chat_template_kwargs, Mapping | None):
             raise InvalidOption(f"chat_template_kwargs is {self.chat_template_kwargs!r:.40}; give a dictionary")
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise InvalidOption(f"logit_bias is {self.logit_bias!r:.40}; give a dictionary from token ids to amounts")
+        for amount in (self.logit_bias or {}).values():
+            number("a logit bias", amount, -100, 100)
+        if self.logprobs is not None:
+            whole_number("logprobs", self.logprobs, 0, MAX_LOGPROBS)
+            if isinstance(self.decoder, Beam):
+                raise InvalidOption("beams report no logprobs; drop one of the two, and see the candidates' scores")
         if self.decoder is not None and (not callable(self.decoder) or isinstance(self.decoder, type)):
             raise InvalidOption(f"decoder is {self.decoder!r:.40}; give a decoder such as tilefill.Diffusion('exact')")
 
@@ -179,6 +193,7 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
         )
     stops = frozenset(token for token in (*spec.stop_tokens, *runtime.tokenizer.end_tokens) if token < spec.vocab)
     greedy = options.temperature < _COLDEST
+    bias = options.logit_bias or {}
     sampling = Sampling(
         temperature=0.0 if greedy else float(options.temperature),
         top_k=int(options.top_k),
@@ -187,6 +202,7 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
         repetition_penalty=float(options.repetition_penalty),
         banned=(*(stops if options.ignore_eos else ()), *([rules.mask_token] if rules else ())),
         tempered=rules is not None and rules.tempered and not (greedy and rules.raw_when_greedy),
+        bias=tuple(zip(checked_tokens(list(bias), spec.vocab), map(float, bias.values()), strict=True)),
     )
     usual = rules.default_max_tokens if rules and spec.sees_ahead else room
     max_tokens = _affordable_tokens(runtime, given, int(options.max_tokens or min(usual, room)), options)
@@ -202,4 +218,5 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
         suffix,
         runtime.engine.two_paths,
         vocab=spec.vocab,
+        top=int(options.logprobs or 0),
     )

@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tilefill.step import Candidate, CellState
+from tilefill.step import Answer, Candidate, CellState
+from tilefill.text.reply import ToolCall
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,30 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class Logprob:
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+    """The likeliest tokens at that position, with theirs."""
+
+    @classmethod
+    def of(cls, token: int, logprob: float, answer: Answer) -> "Logprob":
+        return cls(token, logprob, list(zip(answer.top_tokens, answer.top_logprobs, strict=True)))
+
+
+@dataclass(frozen=True)
 class Result:
     text: str
     tokens: list[int]
     """The new ids, without the stop token."""
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     stats: Stats
     candidates: list[Candidate] = field(default_factory=list)
     """What a search weighed, best first."""
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    """One for each token, if they were asked for."""
 
 
 class Cell(NamedTuple):
@@ -52,3 +69,7 @@ class Chunk:
     """The positions after the final text. Diffusion yields a chunk for each pass, with or without text."""
     result: Result | None = None
     """Only on the last chunk."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
+    """Each comes once, whole."""
+    logprobs: tuple[Logprob, ...] = ()

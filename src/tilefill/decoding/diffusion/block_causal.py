@@ -108,7 +108,7 @@ class _Run:
         history = canvas.history(block.start)
         sources = [at - 1 if at == block.start and self._has_lead else at - canvas.shift for at in asked]
         pairs = zip(sources, asked, strict=True)
-        queries = [canvas.request.query(source - rows.start, at, history, self._passes) for source, at in pairs]
+        queries = [canvas.query(source - rows.start, at, history, self._passes) for source, at in pairs]
         answers = yield Step(canvas.tokens[rows.start : rows.stop], rows, queries, visible)
         self._final, self._passes = block.start, self._passes + 1
-        return dict(zip(asked, answers, strict=True))
+        return canvas.predicted(asked, answers)

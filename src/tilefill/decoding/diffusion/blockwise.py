@@ -37,9 +37,9 @@ class Blockwise:
             rows = whole
             while masked := canvas.masked(block):
                 history, first = canvas.history(block.start), rows.start + canvas.shift
-                queries = [canvas.request.query(at - first, at, history, passes) for at in masked]
+                queries = [canvas.query(at - first, at, history, passes) for at in masked]
                 answers = yield Step(canvas.tokens[rows.start : rows.stop], rows, queries, visible=len(whole))
-                predictions, passes = dict(zip(masked, answers, strict=True)), passes + 1
+                predictions, passes = canvas.predicted(masked, answers), passes + 1
                 for at in self.choice.choose(canvas, predictions, passes, next(quotas)):
                     canvas.place(at, predictions[at].token, "stable")
                 yield canvas.deliver()

@@ -35,6 +35,8 @@ class Choice:
         self, canvas: Canvas, predictions: Mapping[int, Answer], step: int, quota: int = 1, forced: Sequence[int] = ()
     ) -> list[int]:
         """Those that the user's rule or the threshold picks; if too few, the best ones, so that decoding ends."""
+        if canvas.request.grammar:
+            return self._grammatical_run(canvas, predictions)
         chosen = set(forced)
         if self.select:
             chosen.update(_selected(self.select, canvas, predictions))
@@ -50,6 +52,18 @@ class Choice:
             return {"confidence": -answer.confidence, "entropy": answer.entropy, "margin": -answer.margin}[self.order]
 
         return [*chosen, *sorted(sorted(predictions.keys() - chosen), key=doubt)][:least]
+
+    def _grammatical_run(self, canvas: Canvas, predictions: Mapping[int, Answer]) -> list[int]:
+        """The frontier's token, which the grammar chose, and those after it while they are confident and fit."""
+        request, text = canvas.request, canvas.tokens[: canvas.frontier]
+        text.append(predictions[len(text)].token)
+        while self.threshold is not None and text[-1] not in request.stop_tokens:
+            if (answer := predictions.get(len(text))) is None or answer.confidence < self.threshold:
+                break
+            if (allowed := request.allowed(text)) is not None and not allowed[answer.token]:
+                break
+            text.append(answer.token)
+        return list(range(canvas.frontier, len(text)))
 
 
 def _selected(select: Select, canvas: Canvas, predictions: Mapping[int, Answer]) -> list[int]:

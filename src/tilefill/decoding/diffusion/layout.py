@@ -74,7 +74,7 @@ class Layout:
         tokens = [canvas.tokens[at] if kind == "chain" else self._upkeep.token(at) for kind, at in rows]
         index_of = {row: index for index, row in enumerate(rows)}
         # Every query about a position has the same noise, so a re-check repeats a sample unless the odds have moved.
-        queries = [canvas.request.query(index_of[self.asks[at]], at, canvas.history(at)) for at in asked]
+        queries = [canvas.query(index_of[self.asks[at]], at, canvas.history(at)) for at in asked]
         slots = [scratch.get(row, row.position) for row in rows]
         return Step(tokens, [row.position for row in rows], queries, length, slots, substitutes)
 

@@ -18,6 +18,7 @@ _Value = TypeVar("_Value")
 _BLOCK, _THRESHOLD, _VISIBLE = 32, 0.9, 0.7
 _REFRESH = 16
 _WINDOW_KEYWORDS = ("window", "lookahead", "tail", "visible", "revision", "refresh")
+_OUT_OF_ORDER_KEYWORDS = ("lookahead", "steps", "visible", "revision", "order", "select", "quota", "edit_threshold")
 
 
 def _given(value: _Value | None, default: _Value) -> _Value:
@@ -75,6 +76,11 @@ class Diffusion:
         rules = request.rules
         if rules is None:
             raise InvalidOption("this model decodes left to right; drop the diffusion options, or try demo-diffusion")
+        for name in _OUT_OF_ORDER_KEYWORDS if request.grammar else ():
+            if getattr(self, name):
+                raise InvalidOption(
+                    f"a JSON schema or tools commit tokens left to right, so {name} cannot apply; drop it"
+                )
         if rules.attention != "full":
             return self._block_causal(request, rules)
         if self.edit_threshold is not None:
@@ -87,7 +93,7 @@ class Diffusion:
         if self.steps or not (fast or any(getattr(self, name) is not None for name in _WINDOW_KEYWORDS)):
             return Blockwise(block, self.steps, cache, choice).start(request, rules)
 
-        speculates = fast and not self.select
+        speculates = fast and not self.select and not request.grammar
         revises = speculates and not self.order and not self.quota
         refresh = _given(self.refresh, True)
         return Windowed(
@@ -97,7 +103,7 @@ class Diffusion:
             tail=_given(self.tail, None if exact else rules.tail),
             threshold=_given(threshold, _THRESHOLD),
             visible=_given(self.visible, _VISIBLE),
-            revision=_given(self.revision, revises or self.visible is not None),
+            revision=_given(self.revision, revises or (self.visible is not None and not request.grammar)),
             refresh=_REFRESH if refresh is True else int(refresh),
             cache=cache,
             choice=choice,
@@ -107,7 +113,7 @@ class Diffusion:
         for name in ("lookahead", "tail", "visible", "revision", "refresh"):
             if getattr(self, name):
                 raise InvalidOption(f"{name} is for models with full attention, and this one works in blocks; drop it")
-        edits = _given(self.edit_threshold, rules.edit_threshold)
+        edits = None if request.grammar else _given(self.edit_threshold, rules.edit_threshold)
         rules = replace(
             rules,
             block=whole_number("block", self.block or rules.block, 1, MAX_BLOCK),

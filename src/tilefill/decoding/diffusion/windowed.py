@@ -102,14 +102,14 @@ class _Run:
         if not (self._request.two_paths and layout.chain and (dense := layout.asked_of(["ahead"]))):
             asked = layout.asked_of([*_SPARSE, "ahead"])
             answers = yield replace(layout.step([*_SPARSE, "ahead"], asked), edits=moves)
-            return dict(zip(asked, answers, strict=True))
+            return self._canvas.predicted(asked, answers)
         # The window runs on a copy that is thrown away, so neither path waits for the other.
         sparse = layout.asked_of(_SPARSE)
         checks, predictions = yield [
             replace(layout.step(_SPARSE, sparse), edits=moves, sparse=True),
             replace(layout.step(_DENSE, dense), edits=[Fork(0, 1)], sequence=1),
         ]
-        return dict(zip([*sparse, *dense], [*checks, *predictions], strict=True))
+        return self._canvas.predicted([*sparse, *dense], [*checks, *predictions])
 
     def _review(self, layout: Layout, answers: dict[int, Answer]) -> int | None:
         """Settle the chain as far as its re-checks agree, and return the first position where one does not."""

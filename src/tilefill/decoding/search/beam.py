@@ -55,7 +55,7 @@ class Beam:
 def _step(request: Request, beam: Attempt, query: Query, edits: list[Edit]) -> Step:
     """The beam's tokens that are not stored yet, with the query on the last."""
     tokens = [*request.prompt, *beam.tokens]
-    query = query._replace(row=len(tokens) - beam.stored - 1, history=tokens)
+    query = query._replace(row=len(tokens) - beam.stored - 1, history=tokens, allowed=request.allowed(tokens))
     return Step(tokens[beam.stored :], range(beam.stored, len(tokens)), [query], sequence=beam.sequence, edits=edits)
 
 
@@ -129,7 +129,9 @@ def _one_step(request: Request, beam: Attempt, scorer: Scorer) -> Strand[tuple[f
     """A step is a line that is not blank."""
     start, edits = len(beam.tokens), list[Edit]([Truncate(beam.sequence, beam.stored)])
     while True:
-        (answer,) = yield _step(request, beam, request.query(0, len(request.prompt) + len(beam.tokens)), edits)
+        (answer,) = yield _step(
+            request, beam, request.query(0, len(text := [*request.prompt, *beam.tokens]), text), edits
+        )
         beam, edits = _extended(request, beam, answer.token, answer.logprob), []
         line = request.services.read(beam.tokens[start:]).text
         if request.services.ends(beam.tokens) or "\n" in line.lstrip() or len(beam.tokens) - start == _LONGEST_STEP:

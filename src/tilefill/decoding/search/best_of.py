@@ -70,7 +70,7 @@ def _decode(request: Request, writers: list["_Writer"], scorer: Scorer, ballot: 
     # Among equal votes, the likelier answer wins.
     order = sorted(range(len(writers)), key=lambda index: (-verdicts[index][0], -scores[index]))
     candidates = [writers[index].attempt.candidate(request, *verdicts[index]) for index in order]
-    yield Emit(writers[order[0]].attempt.tokens, candidates=candidates)
+    yield Emit(writers[order[0]].attempt.tokens, candidates=candidates, answers=writers[order[0]].answers)
 
 
 def _share_first_pass(lockstep: Lockstep[float]) -> Generator[Step, Any, None]:
@@ -106,7 +106,8 @@ class _Writer:
             )
         self._is_plain, self._stored_prompt = decoder is left_to_right, _stored_prompt(request, decoder)
         self._logprobs: dict[tuple[int, int], float] = {}
-        """By the position of the row that chose a token, and that token."""
+        """For a decoder that emits no answers: by the position of the row that chose a token, and that token."""
+        self.answers: list[Answer] = []
         self.sequences: set[int] = set()
         self.attempt = Attempt(sequence=self._own(0))
 
@@ -116,7 +117,7 @@ class _Writer:
             while (message := _next_message(self._decoding, reply)) is not None:
                 if isinstance(message, Emit):
                     reply = None
-                    if not all(starmap(self._accept, zip_longest(message.tokens, message.logprobs))):
+                    if not all(starmap(self._accept, zip_longest(message.tokens, message.answers))):
                         break
                     continue
                 steps = message if isinstance(message, list) else [message]
@@ -145,12 +146,12 @@ class _Writer:
         for query, answer in zip(step.queries, answers, strict=True):
             self._logprobs[step.positions[query.row], answer.token] = answer.logprob
 
-    def _accept(self, token: int, logprob: float | None) -> bool:
+    def _accept(self, token: int, answer: Answer | None) -> bool:
         request, attempt, known = self._request, self.attempt, self._logprobs
         position = len(request.prompt) + len(attempt.tokens)
         own_row = request.rules is not None and not request.rules.shifted and (position, token) in known
-        if logprob is None:
-            logprob = known.get((position if own_row else position - 1, token), 0.0)
+        logprob = answer.logprob if answer else known.get((position if own_row else position - 1, token), 0.0)
+        self.answers += [answer] if answer else []
         stored = position if self._is_plain else self._stored_prompt
         self.attempt = Attempt((*attempt.tokens, token), attempt.logprob + logprob, attempt.sequence, stored)
         return not request.services.ends(self.attempt.tokens)

@@ -102,6 +102,8 @@ class SmallModel(Drafter):
         rows, self._stored = len(tokens) - self._stored, len(tokens)
         while tip == ROOT or draft.worth_extending(tip, draft.rates.first_choices, cost.seconds(1, len(tokens))):
             query = self._request.query(len(tokens) - start - 1, len(tokens), tokens)._replace(top=_BRANCHES)
+            if self._model.vocab != self._vocab:  # the options' token ids may not fit
+                query = query._replace(sampling=replace(query.sampling, bias=(), banned=()), allowed=None)
             (answer,) = yield Step(tokens[start:], range(start, len(tokens)), [query])
             draft.seconds += cost.seconds(rows, len(tokens), 1)
             if answer.token >= self._vocab:

@@ -68,10 +68,10 @@ def _decode(request: Request, drafter: Drafter, pruner: Pruner) -> Decoding:
     query = request.query(len(tokens) - 1, len(tokens), tokens)._replace(hidden=drafter.needs_hidden)
     (last,) = yield Step(tokens, range(len(tokens)), [query])
     drafter.prepare(tokens)
-    new, logprobs, edits = [last.token], [last.logprob], list[Edit]()
+    new, chosen, edits = [last.token], [last], list[Edit]()
     while True:
         tokens = tokens + new
-        yield Emit(new, logprobs=logprobs)
+        yield Emit(new, answers=chosen)
         if len(tokens) >= end:
             return
         draft = pruner.begin(len(tokens), min(end - len(tokens) - 1, MAX_GUESSES))
@@ -82,7 +82,7 @@ def _decode(request: Request, drafter: Drafter, pruner: Pruner) -> Decoding:
         while (row := row_of.get(tuple(new))) is not None:
             rows.append(row)
             new.append((last := answers[row]).token)
-        root, logprobs = len(tokens) - 1, [answers[row].logprob for row in rows]
+        root, chosen = len(tokens) - 1, [answers[row] for row in rows]
         edits = [Keep(0, root, [root + row for row in rows], [tokens[-1], *new[:-1]])]
         pruner.learn(draft, len(paths) - 1, new)
 
@@ -108,9 +108,9 @@ def _tree_step(
         for depth in range(len(path) + 1)
         if (ancestor := row_of[path[:depth]]) != depth
     ]
-    penalized = request.sampling.repetition_penalty != 1
+    reads_text = request.sampling.repetition_penalty != 1 or request.grammar
     queries = [
-        request.query(row, len(tokens) + len(path), [*tokens, *path] if penalized else ())._replace(hidden=hidden)
+        request.query(row, len(tokens) + len(path), [*tokens, *path] if reads_text else ())._replace(hidden=hidden)
         for row, path in enumerate(paths)
     ]
     return Step(

@@ -19,7 +19,7 @@ from tilefill.errors import (
 )
 from tilefill.progress import notice
 
-COMMANDS = ("run", "bench", "eval", "pack", "adapt", "pull", "list", "rm", "info", "devices")
+COMMANDS = ("run", "serve", "bench", "eval", "pack", "adapt", "pull", "list", "rm", "info", "devices")
 """Each is a module of this package that exports `command`."""
 
 _FAILED, _BAD_INPUT = 1, 2

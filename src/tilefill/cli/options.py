@@ -22,6 +22,7 @@ from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
 from tilefill.loading.runtime import DEVICES, LoadOptions
+from tilefill.model.gaps import has_markers
 from tilefill.model.options import OptionKeywords, Options
 
 Callback = Callable[..., None]
@@ -150,7 +151,7 @@ def _decoder(**given: Any) -> Decoder | None:
 
 def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
-    if infills and not load.open(name).spec.sees_ahead:
+    if infills and not (source := load.open(name)).spec.sees_ahead and not has_markers(source.tokenizer()):
         raise InvalidOption(f"{name} cannot see the text after a gap; drop --suffix, or try demo-diffusion")
     if isinstance(decoder, Beam | Speculative) and load.open(name).spec.diffusion:
         raise InvalidOption(f"{name} is a diffusion model; drop --beams and --draft, or try --best-of")

@@ -64,7 +64,9 @@ def command(
 
         def answer(prompt: Prompt) -> str:
             chunks = (
-                model.stream(prompt, **generation) if suffix is None else model._infilling(prompt, suffix, generation)
+                model.stream(prompt, **generation)
+                if suffix is None
+                else model._gap(prompt, suffix, generation, live=True).chunks()
             )
             if as_json:
                 (result,) = (chunk.result for chunk in chunks if chunk.result)

@@ -29,7 +29,7 @@ class PrefixCache:
         for outgrown in [old for old in self._entries if old.prefix == prefix[: old.length]]:
             self._drop(outgrown)
         self._entries.append(entry)
-        while len(self._entries) > _MAX_ENTRIES or self._pages_held() > self.max_pages:
+        while len(self._entries) > _MAX_ENTRIES or self.pages_held() > self.max_pages:
             self.evict()
 
     def recall(self, prefix: Prefix) -> KvSequence:
@@ -57,5 +57,5 @@ class PrefixCache:
         self._entries.remove(entry)
         self._pool.truncate(entry, 0)
 
-    def _pages_held(self) -> int:
+    def pages_held(self) -> int:
         return len({page for entry in self._entries for page in entry.pages})

@@ -1,7 +1,7 @@
 """`load` and `Model`."""
 
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -13,6 +13,7 @@ from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
 from tilefill.loading.runtime import LoadOptions, Runtime, start
 from tilefill.loading.source import Name
 from tilefill.model.companions import Companions
+from tilefill.model.gaps import Files, gap
 from tilefill.model.generation import Generation
 from tilefill.model.options import (
     OptionKeywords,
@@ -20,15 +21,11 @@ from tilefill.model.options import (
     Prompt,
     checked_tokens,
     make_request,
-    opening_tokens,
     prompt_tokens,
-    suffix_tokens,
 )
 from tilefill.model.results import Chunk, Result
 from tilefill.model.services import RequestServices
 from tilefill.step import Answer, Query, pages_for
-
-_INFILL_TOKENS = 32
 
 
 def load(
@@ -80,8 +77,8 @@ class Model:
         return self._generation(prompt, options, live=True).chunks()
 
     def infill(self, prefix: Prompt, suffix: str | Sequence[int], **options: Unpack[OptionKeywords]) -> Result:
-        """Write the `max_tokens` tokens between two texts, which are taken raw. Only diffusion models can."""
-        *_, last = self._infilling(prefix, suffix, options)
+        """Write the text between two others, which are taken raw. A diffusion model writes `max_tokens` tokens."""
+        *_, last = self._gap(prefix, suffix, options, live=False).chunks()
         assert last.result
         return last.result
 
@@ -126,14 +123,12 @@ class Model:
             raise TilefillError("the model is closed; load it again")
         return self._open
 
-    def _infilling(
-        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any]
-    ) -> Generator[Chunk, None, None]:
+    def _gap(
+        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any], *, live: bool, files: Files = ()
+    ) -> Generation:
+        prompt, after, defaults = gap(self._runtime, prefix, suffix, files)
         given = {name: value for name, value in keywords.items() if value is not None}
-        keywords = {"raw": isinstance(prefix, str), "max_tokens": _INFILL_TOKENS, **given}
-        if isinstance(prefix, Sized) and len(prefix) == 0:
-            prefix = opening_tokens(self._runtime)
-        return self._generation(prefix, keywords, suffix_tokens(self._runtime, suffix), live=True).chunks()
+        return self._generation(prompt, defaults | given, after, live=live)
 
     def _generation(
         self, prompt: Prompt, keywords: Mapping[str, Any], suffix: Sequence[int] = (), *, live: bool

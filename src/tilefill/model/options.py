@@ -57,6 +57,7 @@ class Options:
     decoder: Decoder | None = None
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
+    separate_reasoning: bool | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -131,19 +132,6 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
         tokens = tokenizer.encode_chat(prompt, variables)  # type: ignore[arg-type]
     if len(tokens) == 0:
         raise InvalidOption("the prompt is empty; give at least one token")
-    return checked_tokens(tokens, runtime.spec.vocab)
-
-
-def opening_tokens(runtime: Runtime) -> list[int]:
-    """What stands before a document, for a gap at its very start."""
-    bos = runtime.tokenizer.bos_token
-    return [*runtime.spec.stop_tokens[:1]] if bos is None else [bos]
-
-
-def suffix_tokens(runtime: Runtime, suffix: str | Sequence[int]) -> list[int]:
-    if not runtime.spec.sees_ahead:
-        raise InvalidOption("this model cannot see a suffix; drop it, or use a diffusion model with full attention")
-    tokens = runtime.tokenizer.encode(suffix, parse_special=True) if isinstance(suffix, str) else suffix
     return checked_tokens(tokens, runtime.spec.vocab)
 
 

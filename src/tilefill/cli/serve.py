@@ -1,0 +1,62 @@
+"""`tilefill serve`."""
+
+import os
+from pathlib import Path
+
+import click
+
+from tilefill.cli.options import check_decoder_suits, decoder_options, load_options
+from tilefill.decoding.request import Decoder
+from tilefill.engine.engine import MAX_ACTIVE_JOBS
+from tilefill.errors import InvalidOption
+from tilefill.loading.runtime import LoadOptions, start
+
+
+@click.command("serve")
+@click.argument("name", metavar="MODEL")
+@click.option("--host", default="127.0.0.1", metavar="ADDRESS", help="Default: 127.0.0.1, this machine alone.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8080, metavar="N", help="Default: 8080. 0 for any.")
+@click.option("--api-key", metavar="KEY", help="Require this key. Default: TILEFILL_API_KEY.")
+@click.option("--allow-host", multiple=True, metavar="NAME", help="Another name for this machine. Repeatable.")
+@click.option("--cors-origin", multiple=True, metavar="URL", help="A site whose pages may call. Repeatable.")
+@click.option("--alias", metavar="NAME", help="The model's name in responses.")
+@click.option(
+    "--parallel",
+    type=click.IntRange(1, MAX_ACTIVE_JOBS),
+    default=8,
+    metavar="N",
+    help="Requests that run at once. Default: 8.",
+)
+@click.option("--queue", type=click.IntRange(0), default=64, metavar="N", help="Requests that may wait. Default: 64.")
+@load_options
+@decoder_options
+def command(
+    name: str,
+    host: str,
+    port: int,
+    api_key: str | None,
+    allow_host: tuple[str, ...],
+    cors_origin: tuple[str, ...],
+    alias: str | None,
+    parallel: int,
+    queue: int,
+    load: LoadOptions,
+    decoder: Decoder | None,
+) -> None:
+    """Serve an OpenAI-compatible API, and a page to chat in.
+
+    The decoder's flags apply to requests that choose none.
+    """
+    try:
+        import llguidance  # noqa: F401
+
+        from tilefill.serve.server import Settings, listen, serve
+    except ModuleNotFoundError as error:
+        raise InvalidOption(f"serving needs {error.name}; install tilefill's `serve` extra") from None
+    key = os.environ.get("TILEFILL_API_KEY") if api_key is None else api_key
+    settings = Settings(host, port, key, allow_host, cors_origin, parallel, queue)
+    with listen(settings) as listener:
+        check_decoder_suits(name, load, decoder)
+        # Clients need not learn this machine's folders.
+        shown = Path(name).resolve().name if os.path.exists(name) else name  # noqa: PTH110
+        serve(start(name, load), alias or shown, decoder, settings, listener)

@@ -1,0 +1,64 @@
+"""The prompt that asks a model for the text between two others."""
+
+from collections.abc import Sequence, Sized
+from typing import Any, NamedTuple
+
+from tilefill.errors import InvalidOption
+from tilefill.loading.runtime import Runtime
+from tilefill.model.options import Prompt, checked_tokens
+from tilefill.text.tokenizer import Tokenizer
+
+_DIFFUSION_TOKENS = 32
+_SPELLINGS = ("<|{}|>", "<{}>")
+_MARKERS = ("fim_prefix", "fim_suffix", "fim_middle")
+Files = Sequence[tuple[str, str]]
+"""The names and texts of other files, for context."""
+
+
+class Gap(NamedTuple):
+    prompt: Prompt
+    suffix: Sequence[int]
+    defaults: dict[str, Any]
+    """For generation options."""
+
+
+def gap(runtime: Runtime, prefix: Prompt, suffix: str | Sequence[int], files: Files = ()) -> Gap:
+    tokenizer, spec = runtime.tokenizer, runtime.spec
+    if not spec.sees_ahead:
+        return Gap(_fill_in_the_middle(runtime, prefix, suffix, files), (), {})
+    if files:
+        prefix = "".join(f"{text}\n\n" for _, text in files) + str(prefix)
+    if isinstance(prefix, Sized) and len(prefix) == 0:  # what stands before a document
+        prefix = [*spec.stop_tokens[:1]] if tokenizer.bos_token is None else [tokenizer.bos_token]
+    after = tokenizer.encode(suffix, parse_special=True) if isinstance(suffix, str) else suffix
+    defaults = {"raw": isinstance(prefix, str), "max_tokens": _DIFFUSION_TOKENS}
+    return Gap(prefix, checked_tokens(after, spec.vocab), defaults)
+
+
+def has_markers(tokenizer: Tokenizer) -> bool:
+    return all(_marker(tokenizer, name) for name in _MARKERS)
+
+
+def _marker(tokenizer: Tokenizer, name: str) -> list[int]:
+    """Empty if the model has no such token."""
+    spelt = (tokenizer.encode(spelling.format(name), parse_special=True) for spelling in _SPELLINGS)
+    return next((tokens for tokens in spelt if len(tokens) == 1), [])
+
+
+def _fill_in_the_middle(runtime: Runtime, prefix: Prompt, suffix: str | Sequence[int], files: Files) -> list[int]:
+    tokenizer = runtime.tokenizer
+    before, after, middle = (_marker(tokenizer, name) for name in _MARKERS)
+    if not has_markers(tokenizer):
+        raise InvalidOption(
+            "this model cannot see a suffix; drop it, or use a diffusion model with full attention, "
+            "or one with fill-in-the-middle tokens"
+        )
+
+    def tokens_of(part: Any) -> list[int]:
+        return tokenizer.encode(part) if isinstance(part, str) else checked_tokens(part, runtime.spec.vocab)
+
+    separator = _marker(tokenizer, "file_sep")
+    context = [token for name, text in files for token in (*separator, *tokenizer.encode(f"{name}\n{text}\n"))]
+    context += [*separator, *tokenizer.encode("\n")] if files else []
+    opening = tokenizer.encode("", add_special=True)[: tokenizer.adds_bos]
+    return [*opening, *context, *before, *tokens_of(prefix), *after, *tokens_of(suffix), *middle]

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server and its page. docs/server.md describes the routes."""

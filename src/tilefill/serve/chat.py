@@ -1,0 +1,151 @@
+"""`/v1/chat/completions`."""
+
+import json
+from collections import Counter
+from collections.abc import AsyncIterator
+from typing import Annotated, Any, Literal
+
+from fastapi import APIRouter
+from pydantic import ConfigDict, Field
+from starlette.responses import Response
+
+from tilefill.model.generation import Generation
+from tilefill.model.options import MAX_LOGPROBS
+from tilefill.model.results import Chunk, Result
+from tilefill.serve import choices, logprobs
+from tilefill.serve.fields import OpenAiFields, Strict
+from tilefill.serve.refusals import Json, unsupported
+from tilefill.serve.scheduler import Event, Task
+from tilefill.serve.service import APlace, Service, event_stream
+from tilefill.text.reply import ToolCall
+
+router = APIRouter()
+
+
+class Message(Strict):
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+
+    def for_template(self) -> dict[str, Any]:
+        return dict(self) | {"role": "system" if self.role == "developer" else self.role}
+
+
+class NamedSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    bare_schema: dict[str, Any] | None = Field(None, alias="schema", description="llama.cpp's spelling")
+
+    def definition(self) -> dict[str, Any] | None:
+        given = self.json_schema.definition if self.json_schema else self.bare_schema
+        if self.type == "json_object":
+            return given or {"type": "object"}
+        if (given is None) != (self.type == "text"):
+            raise unsupported("response_format", "json_schema needs the type json_schema, and that type needs it")
+        return given
+
+
+class ChatRequest(OpenAiFields):
+    messages: Annotated[list[Message], Field(min_length=1)]
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+    response_format: ResponseFormat | None = None
+    tools: list[dict[str, Any]] | None = None
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def options(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise unsupported("top_logprobs", "top_logprobs needs logprobs; set that to true")
+        names = ("tools", "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
+        given = {name: getattr(self, name) for name in names} | {
+            "max_tokens": self.token_limit(),
+            "logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+            "json_schema": self.response_format and self.response_format.definition(),
+            "separate_reasoning": True,
+        }
+        return {name: value for name, value in given.items() if value is not None}
+
+
+@router.post("/v1/chat/completions", summary="Answer a conversation")
+async def chat(body: ChatRequest, place: APlace) -> Response:
+    service, messages, answers = place.service, [message.for_template() for message in body.messages], list[Task]()
+
+    def begin(keywords: dict[str, Any]) -> Generation:
+        return service.model._generation(messages, keywords, live=bool(body.stream))
+
+    def prepare() -> list[list[Task]]:
+        answers.extend(choices.generations(service, body, begin, body.options()))
+        return [answers]
+
+    events = await place.start(prepare)
+    if body.stream:
+        return event_stream(_chunks(service, body, answers, events))
+    finished = {task: chunk.result async for task, chunk in events if isinstance(chunk, Chunk) and chunk.result}
+    results = [finished[task] for task in answers]
+    listed = [_choice(service, body, *pair) for pair in enumerate(choices.best(results, body.n or 1))]
+    return Json(
+        choices.envelope(service, "chatcmpl-", "chat.completion")
+        | {"choices": listed, "usage": _usage(results), "timings": choices.timings(results[0].stats)}
+    )
+
+
+def _usage(results: list[Result]) -> dict[str, Any]:
+    return choices.usage(results[0].stats.prompt_tokens, [results])
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+def _choice(service: Service, body: ChatRequest, index: int, result: Result) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": result.text, "refusal": None}
+    if result.reasoning is not None:
+        message["reasoning_content"] = result.reasoning
+    if result.tool_calls:
+        message |= {"content": result.text or None, "tool_calls": list(map(_call, result.tool_calls))}
+    listed = logprobs.for_chat(service.runtime.tokenizer, result.logprobs) if body.logprobs else None
+    choice = {"index": index, "message": message, "logprobs": listed, "finish_reason": result.finish_reason}
+    return choice | choices.searched(result)
+
+
+async def _chunks(
+    service: Service, body: ChatRequest, answers: list[Task], events: AsyncIterator[Event]
+) -> AsyncIterator[dict[str, Any]]:
+    envelope = choices.envelope(service, "chatcmpl-", "chat.completion.chunk")
+    envelope |= {"usage": None} if choices.wants_usage(body) else {}
+    calls, results = Counter[int](), dict[int, Result]()
+
+    def message(index: int, delta: dict[str, Any], **more: Any) -> dict[str, Any]:
+        return envelope | {
+            "choices": [{"index": index, "delta": delta, "logprobs": None, "finish_reason": None} | more]
+        }
+
+    for index in range(len(answers)):
+        yield message(index, {"role": "assistant", "content": ""})
+    async for task, chunk in events:
+        assert isinstance(chunk, Chunk)
+        index, more = answers.index(task), choices.canvas(body, chunk)
+        new_calls = [{"index": number, **_call(call)} for number, call in enumerate(chunk.tool_calls, calls[index])]
+        calls[index] += len(new_calls)
+        parts = {"reasoning_content": chunk.reasoning, "content": chunk.text, "tool_calls": new_calls}
+        if chunk.logprobs:
+            more["logprobs"] = logprobs.for_chat(service.runtime.tokenizer, chunk.logprobs)
+        if (delta := {name: part for name, part in parts.items() if part}) or more:
+            yield message(index, delta, **more)
+        if result := chunk.result:
+            results[index] = result
+            last = message(index, {}, finish_reason=result.finish_reason, **choices.searched(result))
+            yield last | {"timings": choices.timings(result.stats)}
+    if choices.wants_usage(body):
+        yield envelope | {"choices": [], "usage": _usage([results[index] for index in sorted(results)])}

@@ -1,0 +1,100 @@
+"""A request's `n` and `best_of` as answers to generate, and what OpenAI's two routes report of them alike."""
+
+import secrets
+import time
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from tilefill.decoding.search.best_of import MAX_CANDIDATES
+from tilefill.model.generation import Generation
+from tilefill.model.results import Chunk, Result, Stats
+from tilefill.serve.fields import OpenAiFields
+from tilefill.serve.refusals import unsupported
+from tilefill.serve.service import Service
+
+
+def generations(
+    service: Service, body: OpenAiFields, begin: Callable[[dict[str, Any]], Generation], options: dict[str, Any]
+) -> list[Generation]:
+    """Choice i is what the request alone would give with its seed plus i."""
+    wanted, made = body.n or 1, body.best_of or body.n or 1
+    if made < wanted:
+        raise unsupported("best_of", f"best_of is {made}, which is under n; give at least {wanted}")
+    if made > wanted and body.stream:
+        raise unsupported("best_of", "best_of cannot stream, since the best is known only at the end; drop one")
+    if made > wanted and "logprobs" not in options:
+        options = options | {"logprobs": 0}
+
+    def keywords(choice: int) -> dict[str, Any]:
+        own = body.keywords(choice) | options
+        own["decoder"] = own["decoder"] or service.decoder
+        if made > 1 and made * getattr(own["decoder"], "_answers", 1) > MAX_CANDIDATES:
+            raise unsupported("n", f"with this decoder, n makes over {MAX_CANDIDATES} candidates; lower it")
+        return own
+
+    return [begin(keywords(choice)) for choice in range(made)]
+
+
+def best(results: Sequence[Result], count: int) -> Sequence[Result]:
+    """By log-probability for each token, as OpenAI ranks `best_of`."""
+
+    def doubt(result: Result) -> float:
+        return -sum(each.logprob for each in result.logprobs) / max(len(result.logprobs), 1)
+
+    return results if len(results) == count else sorted(results, key=doubt)[:count]
+
+
+def envelope(service: Service, prefix: str, kind: str) -> dict[str, Any]:
+    return {"id": prefix + secrets.token_hex(12), "object": kind, "created": int(time.time()), "model": service.name}
+
+
+def usage(prompt_tokens: int, groups: Iterable[Sequence[Result]]) -> dict[str, Any]:
+    """A prompt counts once, however many answers it has."""
+    answered = list(filter(None, groups))
+    written = sum(result.stats.output_tokens for group in answered for result in group)
+    return {
+        "prompt_tokens": prompt_tokens,
+        "completion_tokens": written,
+        "total_tokens": prompt_tokens + written,
+        "prompt_tokens_details": {"cached_tokens": sum(_cached(group[0].stats) for group in answered)},
+    }
+
+
+def _cached(stats: Stats) -> int:
+    return min(stats.cached_tokens, stats.prompt_tokens)
+
+
+def timings(stats: Stats) -> dict[str, Any]:
+    """llama.cpp's names, then our own. The first token's pass counts as the prompt's, as it does there."""
+    # A search, or one diffusion pass, may deliver every token at once.
+    writing = stats.total_s - stats.ttft_s if stats.total_s - stats.ttft_s > 1e-3 else stats.total_s
+    parts = {
+        "prompt": (stats.prompt_tokens - _cached(stats), stats.ttft_s),
+        "predicted": (stats.output_tokens, writing),
+    }
+    fields: dict[str, Any] = {"cache_n": _cached(stats)}
+    for name, (count, seconds) in parts.items():
+        fields[f"{name}_n"], fields[f"{name}_ms"] = count, 1000 * seconds
+        fields[f"{name}_per_token_ms"] = 1000 * seconds / count if count else 0.0
+        fields[f"{name}_per_second"] = count / seconds if seconds else 0.0
+    own = {"passes": stats.passes, "rows": stats.rows, "tokens_per_second": stats.tokens_per_s, "seed": stats.seed}
+    return fields | own
+
+
+def searched(result: Result) -> dict[str, Any]:
+    listed = [
+        {name: value for name, value in asdict(candidate).items() if name != "tokens"}
+        | ({} if abs(candidate.score) < float("inf") else {"score": None})
+        for candidate in result.candidates
+    ]
+    return {"candidates": listed} if listed else {}
+
+
+def canvas(body: OpenAiFields, chunk: Chunk) -> dict[str, Any]:
+    wanted = body.stream_options and body.stream_options.include_canvas
+    return {"canvas": [cell._asdict() for cell in chunk.canvas]} if wanted else {}
+
+
+def wants_usage(body: OpenAiFields) -> bool:
+    return bool(body.stream_options and body.stream_options.include_usage)

@@ -1,0 +1,159 @@
+"""`/v1/completions`."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any, cast
+
+from fastapi import APIRouter
+from pydantic import Field
+from starlette.responses import Response
+
+from tilefill.errors import InvalidOption
+from tilefill.model.generation import Generation
+from tilefill.model.options import MAX_LOGPROBS, Options, prompt_tokens
+from tilefill.model.reading import Reading
+from tilefill.model.results import Chunk, Logprob, Result
+from tilefill.serve import choices, logprobs
+from tilefill.serve.fields import OpenAiFields
+from tilefill.serve.refusals import Json, unsupported
+from tilefill.serve.scheduler import Event, Task
+from tilefill.serve.service import APlace, Service, event_stream
+
+router = APIRouter()
+_DEFAULT_TOKENS = 16
+_MAX_ANSWERS = 256
+
+
+class CompletionRequest(OpenAiFields):
+    prompt: str | Annotated[list[str] | list[int] | list[list[int]], Field(min_length=1)]
+    suffix: str | None = None
+    echo: bool | None = None
+    logprobs: int | None = Field(None, ge=0, le=MAX_LOGPROBS)
+
+    def prompts(self) -> list[str | list[int]]:
+        is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
+        prompts = cast(list[str | list[int]], [self.prompt] if is_single else self.prompt)
+        if len(prompts) * (self.best_of or self.n or 1) > _MAX_ANSWERS:
+            raise unsupported("prompt", f"the request asks for over {_MAX_ANSWERS} answers; split it")
+        if self.suffix and (self.echo or not isinstance(prompts[0], str)):
+            raise unsupported("suffix", "suffix needs a prompt that is text, and no echo; drop one")
+        return prompts
+
+
+@dataclass
+class _Prompt:
+    """One prompt of a request, and what is known of its answers so far."""
+
+    tokens: list[int]
+    text: str
+    reading: Reading | None
+    answers: list[Generation]
+    scores: list[Logprob | int] = field(default_factory=list)
+    results: dict[Task, Result] = field(default_factory=dict)
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [*filter(None, [self.reading]), *self.answers]
+
+    def note(self, task: Task, news: Chunk | list[Logprob]) -> None:
+        if isinstance(news, list):
+            self.scores = [self.tokens[0], *news]
+        elif news.result:
+            self.results[task] = news.result
+
+    def finished(self) -> list[Result]:
+        return [self.results[answer] for answer in self.answers]
+
+
+def _prepare(service: Service, body: CompletionRequest, prompt: str | list[int]) -> _Prompt:
+    model, runtime, limit = service.model, service.runtime, body.token_limit(_DEFAULT_TOKENS)
+    tokens = [] if body.suffix else prompt_tokens(runtime, prompt, Options(raw=True))
+    options = {"max_tokens": limit} | ({} if body.logprobs is None else {"logprobs": body.logprobs})
+
+    def begin(keywords: dict[str, Any]) -> Generation:
+        if body.suffix:
+            return model._gap(prompt, body.suffix, keywords, live=bool(body.stream))
+        return model._generation(tokens, keywords, live=bool(body.stream))
+
+    if limit == 0 and not body.echo:
+        raise InvalidOption("max_tokens is 0, which leaves nothing to return; raise it, or set echo")
+    answers = choices.generations(service, body, begin, options) if limit != 0 else []
+    reading = Reading(runtime, tokens, body.logprobs) if body.echo and body.logprobs is not None else None
+    return _Prompt(tokens, prompt if isinstance(prompt, str) else model.detokenize(tokens), reading, answers)
+
+
+@router.post("/v1/completions", summary="Continue texts, score them, or fill the gap before a suffix")
+async def complete(body: CompletionRequest, place: APlace) -> Response:
+    service, prompts = place.service, list[_Prompt]()
+
+    def prepare() -> list[list[Task]]:
+        prompts.extend(_prepare(service, body, prompt) for prompt in body.prompts())
+        return [prompt.tasks for prompt in prompts]
+
+    events = await place.start(prepare)
+    writer = _Writer(service, body, prompts)
+    if body.stream:
+        return event_stream(writer.stream(events))
+    async for task, news in events:
+        prompts[writer.owners[task]].note(task, news)
+    return Json(writer.whole())
+
+
+class _Writer:
+    def __init__(self, service: Service, body: CompletionRequest, prompts: list[_Prompt]) -> None:
+        self.owners = {task: number for number, prompt in enumerate(prompts) for task in prompt.tasks}
+        self._tokenizer, self._body, self._prompts, self._count = service.runtime.tokenizer, body, prompts, body.n or 1
+        self._envelope = choices.envelope(service, "cmpl-", "text_completion")
+
+    def whole(self) -> dict[str, Any]:
+        listed: list[dict[str, Any]] = []
+        for prompt in self._prompts:
+            echoed, offset = (prompt.text, 0) if self._body.echo else ("", len(prompt.text))
+            for result in choices.best(prompt.finished(), self._count):
+                choice = self._choice(len(listed), echoed + result.text, [*prompt.scores, *result.logprobs], offset)
+                listed.append(choice | {"finish_reason": result.finish_reason} | choices.searched(result))
+            for _ in range(0 if prompt.answers else self._count):
+                listed.append(self._choice(len(listed), echoed, prompt.scores, 0) | {"finish_reason": "length"})
+        first = self._prompts[0].finished()[:1]
+        timings = {"timings": choices.timings(first[0].stats)} if first else {}
+        return self._envelope | {"choices": listed, "usage": self._usage()} | timings
+
+    async def stream(self, events: AsyncIterator[Event]) -> AsyncIterator[dict[str, Any]]:
+        envelope = self._envelope | ({"usage": None} if choices.wants_usage(self._body) else {})
+        offsets = [len(prompt.text) for prompt in self._prompts for _ in range(self._count)]
+        for number, prompt in enumerate(self._prompts):
+            for choice in self._echoes(number) if self._body.echo and not prompt.reading else ():
+                yield envelope | {"choices": [choice]}
+        async for task, news in events:
+            prompt = self._prompts[number := self.owners[task]]
+            prompt.note(task, news)
+            if isinstance(news, list):
+                for choice in self._echoes(number):
+                    yield envelope | {"choices": [choice]}
+                continue
+            index, result = number * self._count + prompt.answers.index(cast(Generation, task)), news.result
+            choice = self._choice(index, news.text, news.logprobs, offsets[index]) | choices.canvas(self._body, news)
+            offsets[index] += len(news.text)
+            if result:
+                choice |= {"finish_reason": result.finish_reason} | choices.searched(result)
+                yield envelope | {"choices": [choice], "timings": choices.timings(result.stats)}
+            elif news.text or "canvas" in choice:
+                yield envelope | {"choices": [choice]}
+        if choices.wants_usage(self._body):
+            yield envelope | {"choices": [], "usage": self._usage()}
+
+    def _echoes(self, number: int) -> list[dict[str, Any]]:
+        prompt, indexes = self._prompts[number], range(number * self._count, (number + 1) * self._count)
+        ending = {"finish_reason": None if prompt.answers else "length"}
+        return [self._choice(index, prompt.text, prompt.scores, 0) | ending for index in indexes]
+
+    def _choice(self, index: int, text: str, scores: Sequence[Logprob | int], offset: int) -> dict[str, Any]:
+        listed = None if self._body.logprobs is None else logprobs.for_completion(self._tokenizer, scores, offset)
+        return {"index": index, "text": text, "logprobs": listed, "finish_reason": None}
+
+    def _usage(self) -> dict[str, Any]:
+        groups = [prompt.finished() for prompt in self._prompts]
+        pairs = zip(self._prompts, groups, strict=True)
+        return choices.usage(
+            sum(group[0].stats.prompt_tokens if group else len(each.tokens) for each, group in pairs), groups
+        )

@@ -1,0 +1,86 @@
+"""A request's `decoder` field. It names only what is built in, so that no request can load a model or read a path."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from tilefill.decoding.default import default_decoder
+from tilefill.decoding.diffusion.blockwise import Cache
+from tilefill.decoding.diffusion.options import Diffusion, Preset
+from tilefill.decoding.request import Decoder, Decoding, Request
+from tilefill.decoding.search.beam import Beam
+from tilefill.decoding.search.best_of import BestOfN
+from tilefill.decoding.speculation.speculative import Speculative
+from tilefill.graph.spec import Order
+
+Count = Annotated[int, Field(ge=0, le=1 << 24)]
+
+
+class _Choice(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class DefaultChoice(_Choice):
+    """The model's own decoder, whatever the server was started with."""
+
+    type: Literal["default"]
+
+    def build(self) -> Decoder:
+        def decode(request: Request) -> Decoding:
+            return default_decoder(request.rules)(request)
+
+        return decode
+
+
+class DiffusionChoice(_Choice):
+    type: Literal["diffusion"]
+    preset: Preset = "fast"
+    block: Count | None = None
+    window: Count | None = None
+    lookahead: Count | None = None
+    tail: Count | None = None
+    steps: Count | None = None
+    threshold: float | None = None
+    visible: float | None = None
+    revision: bool | None = None
+    refresh: Count | None = None
+    cache: Cache | None = None
+    order: Order | None = None
+    quota: Count | None = None
+    edit_threshold: float | None = None
+
+    def build(self) -> Decoder:
+        return Diffusion(**self.model_dump(exclude={"type"}))
+
+
+class BestOfChoice(_Choice):
+    type: Literal["best_of"]
+    n: int
+    scorer: Literal["vote", "logprob", "self"] = "vote"
+    decoder: DiffusionChoice | None = None
+
+    def build(self) -> Decoder:
+        return BestOfN(self.n, self.scorer, self.decoder.build() if self.decoder else None)
+
+
+class BeamChoice(_Choice):
+    type: Literal["beam"]
+    width: int
+    length_penalty: float = 1.0
+    scorer: Literal["logprob", "self"] | None = None
+
+    def build(self) -> Decoder:
+        return Beam(self.width, self.length_penalty, self.scorer)
+
+
+class SpeculativeChoice(_Choice):
+    type: Literal["speculative"]
+    draft: Literal["ngram"] = "ngram"
+
+    def build(self) -> Decoder:
+        return Speculative(self.draft)
+
+
+DecoderChoice = Annotated[
+    DefaultChoice | DiffusionChoice | BestOfChoice | BeamChoice | SpeculativeChoice, Field(discriminator="type")
+]

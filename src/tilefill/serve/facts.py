@@ -1,0 +1,80 @@
+"""The routes that need no pass: health, models, metrics and the tokenizer."""
+
+from typing import Any
+
+from fastapi import APIRouter
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.responses import Response
+
+from tilefill.serve.fields import Strict
+from tilefill.serve.service import APlace, Service, TheService
+
+router = APIRouter()
+
+
+class TokenizeRequest(Strict):
+    content: str = ""
+    add_special: bool = False
+    parse_special: bool = True
+    with_pieces: bool = False
+    model: str | None = None
+
+
+class DetokenizeRequest(Strict):
+    tokens: list[int]
+    model: str | None = None
+
+
+@router.get("/health", summary="Whether the server is up")
+@router.get("/v1/health", include_in_schema=False)
+async def health() -> dict[str, str]:
+    return {"status": "ok"}
+
+
+@router.get("/metrics", summary="Counters and gauges for Prometheus", response_class=Response)
+async def metrics(service: TheService) -> Response:
+    return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+@router.get("/v1/models", summary="The loaded model")
+async def models(service: TheService) -> dict[str, Any]:
+    return {"object": "list", "data": [_description(service)]}
+
+
+@router.get("/v1/models/{name:path}", summary="The loaded model, by any name")
+async def model(name: str, service: TheService) -> dict[str, Any]:
+    return _description(service)
+
+
+def _description(service: Service) -> dict[str, Any]:
+    runtime, spec = service.runtime, service.runtime.spec
+    meta = {
+        "decoders": ["default", *(("diffusion", "best_of") if spec.diffusion else ("best_of", "beam", "speculative"))],
+        "n_ctx": runtime.context,
+        "n_ctx_train": spec.max_context,
+        "n_params": spec.parameters,
+        "n_vocab": spec.vocab,
+        "quant": runtime.source.quant,
+        "device": runtime.engine.backend.device,
+        "time_source": runtime.time_source,
+    }
+    return {"id": service.name, "object": "model", "created": service.started, "owned_by": "tilefill", "meta": meta}
+
+
+@router.post("/tokenize", summary="Text to token ids")
+def tokenize(body: TokenizeRequest, place: APlace) -> dict[str, list[Any]]:
+    tokens = place.service.model.tokenize(body.content, body.add_special, body.parse_special)
+
+    def with_piece(token: int) -> dict[str, Any]:
+        data = place.service.runtime.tokenizer.token_bytes(token) or b""
+        try:
+            return {"id": token, "piece": data.decode()}
+        except UnicodeDecodeError:
+            return {"id": token, "piece": list(data)}
+
+    return {"tokens": list(map(with_piece, tokens)) if body.with_pieces else tokens}
+
+
+@router.post("/detokenize", summary="Token ids to text")
+def detokenize(body: DetokenizeRequest, place: APlace) -> dict[str, str]:
+    return {"content": place.service.model.detokenize(body.tokens)}

@@ -1,0 +1,104 @@
+"""The fields that every route for generation shares, and what becomes of those that tilefill lacks."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
+
+from tilefill.decoding.search.best_of import MAX_CANDIDATES, SEARCH_TEMPERATURE
+from tilefill.serve.decoders import DecoderChoice
+from tilefill.serve.refusals import unsupported
+
+_HARMLESS = (
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "n_cache_reuse", "keep_alive"),
+    *("timings_per_token", "return_progress", "t_max_prompt_ms"),
+)
+"""They cannot change an answer."""
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "mirostat", "dynatemp_range", "min_tokens"), (0,)),
+    **dict.fromkeys(("dry_multiplier", "xtc_probability", "n_probs", "min_keep", "n_keep", "top_a"), (0,)),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("functions", "lora", "stop_token_ids"), ([],)),
+    "top_n_sigma": (-1,),
+    "repeat_last_n": (-1,),
+    "use_beam_search": (False,),
+    "grammar": ("",),
+    "function_call": ("none",),
+    "modalities": (["text"],),
+    "verbosity": ("medium",),
+    "reasoning_effort": ("medium",),
+}
+
+Limit = Annotated[int, Field(ge=-1, le=1 << 31, description="-1 for none")]
+Stop = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False, extra="forbid")
+
+
+class StreamOptions(Strict):
+    include_usage: bool | None = None
+    include_obfuscation: bool | None = None
+    include_canvas: bool | None = Field(None, description="Each chunk shows the positions that are still open")
+
+
+class Sampled(Strict):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = Field(None, description="Any value selects the loaded model")
+    stream: bool | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: Limit | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    repeat_penalty: float | None = None
+    seed: int | None = Field(None, ge=-(1 << 63), lt=1 << 64, description="-1 draws one")
+    stop: Stop | Annotated[list[Stop], Field(max_length=64)] | None = None
+    ignore_eos: bool | None = None
+    logit_bias: dict[Annotated[str, StringConstraints(pattern="^[0-9]{1,9}$")], float] | None = None
+    decoder: DecoderChoice | None = None
+
+    @model_validator(mode="after")
+    def _refuse_what_would_be_ignored(self) -> Self:
+        for name, value in (self.model_extra or {}).items():
+            if value is not None and name not in _HARMLESS and value not in _NEUTRAL.get(name, ()):
+                neutral = f", or give {_NEUTRAL[name][0]!r}" if name in _NEUTRAL else ""
+                raise unsupported(name[:60], f"{name!r:.60} is not supported here; drop it{neutral}")
+        return self
+
+    def one_of(self, name: str, synonym: str) -> Any:
+        first, second = getattr(self, name), getattr(self, synonym)
+        if None not in (first, second) and first != second:
+            raise unsupported(synonym, f"{name} and {synonym} disagree; give only one of the two")
+        return second if first is None else first
+
+    def keywords(self, choice: int = 0) -> dict[str, Any]:
+        """The options of `Model.generate`."""
+        return {
+            **{name: getattr(self, name) for name in ("temperature", "top_p", "min_p", "stop", "ignore_eos")},
+            "top_k": max(self.top_k or 0, 0),
+            "repetition_penalty": self.one_of("repetition_penalty", "repeat_penalty"),
+            "seed": None if self.seed in (None, -1) else ((self.seed or 0) + choice) % (1 << 64),
+            "logit_bias": {int(token): amount for token, amount in (self.logit_bias or {}).items()},
+            "decoder": self.decoder and self.decoder.build(),
+        }
+
+
+class OpenAiFields(Sampled):
+    n: int | None = Field(None, ge=1, le=MAX_CANDIDATES)
+    best_of: int | None = Field(None, ge=1, le=MAX_CANDIDATES)
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    stream_options: StreamOptions | None = None
+
+    def token_limit(self, default: int | None = None) -> int | None:
+        limit: int | None = self.one_of("max_completion_tokens", "max_tokens")
+        return default if limit is None else None if limit == -1 else limit
+
+    def keywords(self, choice: int = 0) -> dict[str, Any]:
+        keywords = super().keywords(choice)
+        if self.temperature is None and max(self.n or 1, self.best_of or 1) > 1:
+            keywords["temperature"] = SEARCH_TEMPERATURE  # greedy choices would all be the same
+        return keywords

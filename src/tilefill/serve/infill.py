@@ -1,0 +1,94 @@
+"""llama.cpp's `/infill`, which editors use."""
+
+import re
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+from fastapi import APIRouter
+from pydantic import ConfigDict, Field
+from starlette.responses import Response
+
+from tilefill.model.results import Chunk
+from tilefill.serve import choices
+from tilefill.serve.fields import Limit, Sampled, Strict
+from tilefill.serve.refusals import Json, unsupported
+from tilefill.serve.scheduler import Event, Task
+from tilefill.serve.service import APlace, event_stream
+
+router = APIRouter()
+
+
+class Snippet(Strict):
+    model_config = ConfigDict(extra="ignore")
+
+    text: str
+    filename: str = ""
+
+
+class InfillRequest(Sampled):
+    input_prefix: str = ""
+    input_suffix: str = ""
+    prompt: str = Field("", description="The start of the current line, which follows input_prefix")
+    input_extra: list[Snippet] | None = None
+    n_predict: Limit | None = None
+    max_tokens: Limit | None = None
+    n_indent: int = Field(0, ge=0, le=1000, description="End before a line that is indented less")
+    t_max_predict_ms: float = Field(0, description="End with the first line that finishes after this long")
+    samplers: list[str] | None = Field(None, description="Accepted when decoding is greedy")
+    response_fields: list[str] | None = None
+
+    def ending(self, text: str, start: int, seconds: float) -> int | None:
+        """Where the editor's own limits cut the text, of which the part from `start` on is new."""
+        outdented = self.n_indent and re.search(rf"\n[ \t]{{0,{self.n_indent - 1}}}\S", text)
+        if outdented:
+            return max(outdented.start() + 1, start)
+        is_late = 0 < self.t_max_predict_ms < 1000 * seconds
+        return text.index("\n", start) + 1 if is_late and "\n" in text[start:] else None
+
+    def selected(self, fields: dict[str, Any]) -> dict[str, Any]:
+        if not self.response_fields:
+            return fields
+        fields = fields | {f"timings/{name}": value for name, value in fields.get("timings", {}).items()}
+        return {name: fields[name] for name in self.response_fields if name in fields}
+
+
+@router.post("/infill", summary="Fill the gap at an editor's cursor")
+async def infill(body: InfillRequest, place: APlace) -> Response:
+    service, limit = place.service, body.one_of("n_predict", "max_tokens")
+    if body.samplers is not None and body.temperature:
+        raise unsupported("samplers", "the samplers' order is fixed; drop samplers, or the temperature")
+
+    def prepare() -> list[list[Task]]:
+        keywords = body.keywords() | {"max_tokens": None if limit == -1 else limit}
+        keywords["decoder"] = keywords["decoder"] or service.decoder
+        extra = [(snippet.filename, snippet.text) for snippet in body.input_extra or ()]
+        prefix = body.input_prefix + body.prompt
+        # Editors ask for no tokens to warm a cache.
+        return [[service.model._gap(prefix, body.input_suffix, keywords, live=True, files=extra)]] if limit != 0 else []
+
+    pieces = _pieces(body, service.name, await place.start(prepare))
+    if body.stream:
+        return event_stream(pieces, ending="")
+    whole = [piece async for piece in pieces]
+    return Json(body.selected(whole[-1] | {"content": "".join(piece["content"] for piece in whole)}))
+
+
+async def _pieces(body: InfillRequest, model: str, events: AsyncIterator[Event]) -> AsyncIterator[dict[str, Any]]:
+    text, first_at = "", None
+    last: dict[str, Any] = {"content": "", "stop": True, "stop_type": "limit", "truncated": False, "model": model}
+    async for _, chunk in events:
+        assert isinstance(chunk, Chunk)
+        start, text, first_at = len(text), text + chunk.text, first_at or time.monotonic()
+        end = body.ending(text, start, time.monotonic() - first_at)
+        if result := chunk.result:
+            stats = result.stats
+            last["stop_type"] = "eos" if result.finish_reason == "stop" and end is None else "limit"
+            last |= {"tokens_predicted": stats.output_tokens, "tokens_evaluated": stats.prompt_tokens}
+            last |= {"tokens_cached": stats.cached_tokens, "timings": choices.timings(stats)}
+        if result or end is not None:
+            last["content"] = text[start:end]
+            break
+        if chunk.text:
+            yield {"content": chunk.text, "stop": False}
+    yield last

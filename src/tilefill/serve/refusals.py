@@ -1,0 +1,78 @@
+"""Every failure as an error object in OpenAI's form."""
+
+import json
+import traceback
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+
+from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory, TilefillError, UnsupportedModel
+from tilefill.progress import notice
+
+_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class Json(JSONResponse):
+    def render(self, content: Any) -> bytes:
+        return to_json(content).encode()
+
+
+def to_json(content: Any) -> str:
+    """ASCII, because a refusal may quote a lone surrogate."""
+    return json.dumps(content, separators=(",", ":"), allow_nan=False)
+
+
+class Refusal(Exception):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        kind = "server_error" if status >= 500 else _TYPES.get(status, "invalid_request_error")
+        self.status, self.headers = status, headers
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+    def response(self) -> Json:
+        return Json(self.body, self.status, self.headers)
+
+
+def unsupported(param: str, message: str) -> Refusal:
+    return Refusal(400, message, "unsupported_parameter", param)
+
+
+def refusal_for(error: BaseException) -> Refusal:
+    match error:
+        case Refusal():
+            return error
+        case ContextOverflow():
+            return Refusal(400, str(error), "context_length_exceeded")
+        case InvalidOption() | UnsupportedModel() | OutOfMemory():
+            return Refusal(400, str(error))
+        case RequestValidationError():
+            return _invalid(error)
+        case HTTPException():
+            remedy = "; /openapi.json lists the routes" * (error.status_code in (404, 405))
+            return Refusal(error.status_code, f"{error.detail}{remedy}", headers=error.headers)
+        case TilefillError():
+            return Refusal(500, str(error))
+    # Without its message, which may quote a prompt.
+    notice(f"A request failed with {type(error).__name__}:\n{''.join(traceback.format_tb(error.__traceback__))}")
+    return Refusal(500, f"the server failed with {type(error).__name__}; its log has the details")
+
+
+def _invalid(error: RequestValidationError) -> Refusal:
+    # Of a union's complaints, the deepest comes from the member that the client meant.
+    problem = max(error.errors(), key=lambda each: len(each["loc"]))
+    if problem["type"] == "json_invalid":
+        return Refusal(400, f"the body is not valid JSON ({problem['ctx']['error']}); correct it")
+    path = [str(part)[:40] for part in problem["loc"][1:] if "[" not in str(part)]
+    if not path:
+        return Refusal(400, "the body must be a JSON object; see /openapi.json")
+    return Refusal(400, f"{'.'.join(path)}: {problem['msg']:.200}; see /openapi.json", param=path[0])

@@ -1,0 +1,140 @@
+"""The engine's own thread, and the bounded queue in front of it."""
+
+import asyncio
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+
+from tilefill.engine.engine import Engine
+from tilefill.model.generation import Generation
+from tilefill.model.reading import Reading
+from tilefill.model.results import Chunk, Logprob
+from tilefill.serve.refusals import Refusal
+
+Task = Generation | Reading
+Event = tuple[Task, Chunk | list[Logprob]]
+
+
+class Ticket:
+    """One request's place. The event loop calls `events`, and the engine's thread the rest."""
+
+    def __init__(self) -> None:
+        self.is_cancelled = False
+        self._loop = asyncio.get_running_loop()
+        self._inbox: asyncio.Queue[list[Event] | Exception | None] = asyncio.Queue()
+        self._unsent: list[tuple[Task, Task | None]] = []
+        self._running: list[Task] = []
+
+    def assign(self, groups: Sequence[Sequence[Task]], share_prompts: bool) -> None:
+        """A group has one prompt. The others wait for the first to leave it in the prefix cache."""
+        for leader, *others in filter(None, groups):
+            leader.job.shares_prompt = share_prompts
+            self._unsent += [(leader, None), *((task, leader if share_prompts else None) for task in others)]
+
+    async def events(self) -> AsyncIterator[Event]:
+        while (batch := await self._inbox.get()) is not None:
+            if isinstance(batch, Exception):
+                raise batch
+            for event in batch:
+                yield event
+
+    def feed(self, engine: Engine) -> None:
+        for task, leader in self._unsent.copy():
+            if leader is None or leader.job.has_started or leader.job.finished:
+                self._unsent.remove((task, leader))
+                self._running.append(task)
+                engine.submit(task.job)
+
+    def collect(self) -> bool:
+        """Pass on what is new, and return whether there is more to come."""
+        events: list[Event] = []
+        for task in self._running.copy():
+            if isinstance(task, Generation):
+                events += [(task, chunk) for chunk in task.take()]
+            elif task.job.finished:
+                events.append((task, task.result()))
+            if task.job.finished:
+                self._running.remove(task)
+        if events:
+            self._post(events)
+        return bool(self._running or self._unsent)
+
+    def end(self, engine: Engine, error: Exception | None = None) -> None:
+        while self._running:
+            engine.cancel(self._running.pop().job)
+        self._unsent.clear()
+        self._post(error)
+
+    def _post(self, message: list[Event] | Exception | None) -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._inbox.put_nowait, message)
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, parallel: int, queue: int) -> None:
+        self.passes = self.cached_pages = self.request_pages = 0
+        self.waiting: deque[Ticket] = deque()
+        self.running: list[Ticket] = []
+        self._engine, self._parallel, self._places, self._taken = engine, parallel, parallel + queue, 0
+        self._changed, self._is_closed = threading.Condition(), False
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    def reserve(self) -> Ticket:
+        """Before a request is tokenized, so that the bound covers that work too."""
+        if self._taken == self._places:
+            message = f"the server already has {self._places} requests; try again shortly, or raise --queue"
+            raise Refusal(429, message, "rate_limit_exceeded", headers={"Retry-After": "1"})
+        self._taken += 1
+        return Ticket()
+
+    def enqueue(self, ticket: Ticket) -> None:
+        with self._changed:
+            self.waiting.append(ticket)
+            self._changed.notify()
+
+    def release(self, ticket: Ticket) -> None:
+        self._taken -= 1
+        with self._changed, suppress(ValueError):
+            ticket.is_cancelled = True
+            self.waiting.remove(ticket)
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify()
+        self._thread.join()
+
+    def _work(self) -> None:
+        while self._admit():
+            try:
+                for ticket in self.running:
+                    ticket.feed(self._engine)
+                self._engine.advance()
+                self.passes += 1
+            except Exception as error:  # the engine keeps each request's failures to it, so this one is nobody's
+                for ticket in self.running.copy():
+                    self._end(ticket, error)
+            for ticket in self.running.copy():
+                self._attend_to(ticket)
+
+    def _admit(self) -> bool:
+        self.cached_pages = self._engine.prefix_cache.pages_held()
+        self.request_pages = self._engine.pool.in_use - self.cached_pages
+        with self._changed:
+            self._changed.wait_for(lambda: self.waiting or self.running or self._is_closed)
+            while self.waiting and len(self.running) < self._parallel:
+                self.running.append(self.waiting.popleft())
+            return not self._is_closed
+
+    def _attend_to(self, ticket: Ticket) -> None:
+        try:
+            if ticket.is_cancelled or not ticket.collect():
+                self._end(ticket)
+        except Exception as error:
+            self._end(ticket, error)
+
+    def _end(self, ticket: Ticket, error: Exception | None = None) -> None:
+        ticket.end(self._engine, error)
+        self.running.remove(ticket)

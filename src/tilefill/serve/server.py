@@ -1,0 +1,113 @@
+"""Listens, serves until told to stop, and then lets the running requests finish."""
+
+import errno
+import os
+import signal
+import socket
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from types import FrameType
+from urllib.parse import urlsplit
+
+import uvicorn
+
+from tilefill.decoding.request import Decoder
+from tilefill.engine.engine import brief_pass_rows
+from tilefill.errors import InvalidOption, TilefillError
+from tilefill.loading.runtime import Runtime
+from tilefill.model.model import Model
+from tilefill.progress import notice
+from tilefill.serve.access import host_name, is_loopback
+from tilefill.serve.app import make_app
+from tilefill.serve.metrics import Metrics
+from tilefill.serve.scheduler import Scheduler
+from tilefill.serve.service import Service
+
+_DRAIN_SECONDS = 300
+_CACHED_CONTEXTS = 2
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str
+    port: int
+    api_key: str | None
+    allowed_hosts: Sequence[str]
+    origins: Sequence[str]
+    parallel: int
+    queue: int
+
+    def __post_init__(self) -> None:
+        if self.api_key is not None and not (self.api_key.isascii() and self.api_key.split() == [self.api_key]):
+            raise InvalidOption("the API key is empty, or has spaces or letters that are not ASCII; give another")
+        if not self.host:
+            raise InvalidOption("--host is empty; give an address, such as 0.0.0.0 for every network")
+        for name in self.allowed_hosts:
+            if "/" in name or not host_name(name):
+                raise InvalidOption(f"--allow-host is {name!r:.60}; give a name such as laptop.local")
+        for origin in self.origins:
+            if origin != "*" and not _is_origin(origin):
+                raise InvalidOption(f"--cors-origin is {origin!r:.60}; give one such as http://localhost:3000, or *")
+
+
+def _is_origin(text: str) -> bool:
+    try:
+        parts = urlsplit(text)
+    except ValueError:
+        return False
+    return bool(parts.netloc) and text == f"{parts.scheme}://{parts.netloc}".lower()
+
+
+def listen(settings: Settings) -> socket.socket:
+    """Before the model loads, so that a busy port is refused at once."""
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        code = getattr(error, "errno", None)
+        if code in (errno.EADDRINUSE, errno.EACCES):
+            reason = os.strerror(code).lower()
+            raise TilefillError(f"cannot listen on port {settings.port} ({reason}); give another with --port") from None
+        raise InvalidOption(f"cannot listen on {settings.host!r:.60}; give --host an address of this machine") from None
+    # Accepted sockets inherit this. Without it each small chunk of a stream waits for the last one's receipt.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if not is_loopback(listener.getsockname()[0]) and settings.api_key is None:
+        notice(f"Warning: anyone who can reach {settings.host} can use this model; set --api-key.")
+    return listener
+
+
+def serve(runtime: Runtime, name: str, decoder: Decoder | None, settings: Settings, listener: socket.socket) -> None:
+    engine = runtime.engine
+    with Model(runtime) as model:
+        model.generate([0], max_tokens=1, decoder=decoder)  # loads any draft or reward model, as no request may
+        engine.prefill_rows = brief_pass_rows(runtime.cost)
+        engine.prefix_cache.max_pages *= _CACHED_CONTEXTS
+        with closing(Scheduler(engine, settings.parallel, settings.queue)) as scheduler:
+            service = Service(model, runtime, name, decoder, scheduler, Metrics(scheduler, engine.pool.capacity))
+            hosts = [host_name(each) for each in (settings.host, *settings.allowed_hosts) if host_name(each)]
+            config = uvicorn.Config(
+                make_app(service, settings.api_key, hosts, settings.origins),
+                lifespan="off",
+                ws="none",
+                log_level="error",
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_keep_alive=75,
+                timeout_graceful_shutdown=_DRAIN_SECONDS,
+            )
+            address, port = listener.getsockname()[:2]
+            server = _Server(config)
+            # uvicorn raises the signal again when it has drained, and SIGTERM is then no failure.
+            signal.signal(signal.SIGTERM, server.handle_exit)
+            notice(f"Serving {name} at http://{f'[{address}]' if ':' in address else address}:{port}")
+            server.run([listener])
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if not self.should_exit and self.server_state.tasks:
+            notice("Finishing the requests under way; Ctrl-C stops at once.")
+        super().handle_exit(sig, frame)

@@ -20,8 +20,9 @@ if TYPE_CHECKING:
     from tilefill.decoding.search.best_of import BestOfN
     from tilefill.decoding.speculation.speculative import Speculative
     from tilefill.model.model import Model, load
-    from tilefill.model.results import Chunk, Result, Stats
+    from tilefill.model.results import Chunk, Logprob, Result, Stats
     from tilefill.step import Candidate
+    from tilefill.text.reply import ToolCall
 
 __all__ = [
     "Beam",
@@ -33,6 +34,7 @@ __all__ = [
     "DeviceUnavailable",
     "Diffusion",
     "InvalidOption",
+    "Logprob",
     "Model",
     "ModelNotFound",
     "OutOfMemory",
@@ -40,6 +42,7 @@ __all__ = [
     "Speculative",
     "Stats",
     "TilefillError",
+    "ToolCall",
     "UnsupportedModel",
     "load",
 ]
@@ -56,6 +59,8 @@ _HOMES = {
     "Chunk": "model.results",
     "Result": "model.results",
     "Stats": "model.results",
+    "Logprob": "model.results",
+    "ToolCall": "text.reply",
 }
 
 

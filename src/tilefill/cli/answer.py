@@ -1,9 +1,11 @@
 """Streams one answer to standard output, and sums it up."""
 
+import json
 import os
 import sys
 from collections.abc import Generator
 from contextlib import closing
+from dataclasses import asdict
 from typing import TextIO
 
 from tilefill.cli.canvas import CanvasView
@@ -27,19 +29,30 @@ class _TextView:
 
     def close(self) -> None:
         if self._line_is_open:
+            self._line_is_open = False
             print(file=self._stream, flush=True)
 
 
 def show_answer(chunks: Generator[Chunk, None, None], *, has_canvas: bool) -> Result:
-    """However this ends, the work is cancelled and only final text is left on the screen."""
+    """However this ends, the work is cancelled and only final text is left on the screen.
+
+    Tool calls follow the text, a line of JSON each. Separated reasoning goes to standard error, unless a canvas shows.
+    """
     can_redraw = sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     view = CanvasView(sys.stdout) if has_canvas and can_redraw else _TextView(sys.stdout)
-    with closing(view), closing(chunks):
-        while True:
+    result = None
+    with closing(_TextView(sys.stderr)) as thoughts, closing(view), closing(chunks):
+        while result is None:
             chunk = next(chunks)
+            if isinstance(view, _TextView):
+                thoughts.show(Chunk(chunk.reasoning))
+            if chunk.text:
+                thoughts.close()
             view.show(chunk)
-            if chunk.result:
-                return chunk.result
+            result = chunk.result
+    for call in result.tool_calls:
+        print(json.dumps(asdict(call)), flush=True)
+    return result
 
 
 def ranking(result: Result) -> list[str]:
@@ -61,7 +74,7 @@ def summary(result: Result, *, filled_gap: bool = False, emulated: bool = False)
         f"{stats.output_tokens / max(stats.passes, 1):.2f} tokens per pass, "
         f"{'not timed' if emulated else speed}, {stats.kernel}"
     )
-    if not result.text.strip():
+    if not result.text.strip() and not result.tool_calls:
         line += "; the answer is empty"
     if result.finish_reason == "length" and not filled_gap:
         line += "; cut off by the token limit (raise -n or -c)"

@@ -92,6 +92,11 @@ _GENERATION: Flags = {
     "ignore_eos": ("--ignore-eos", _switch("Never choose a stop token.")),
     "raw": ("--raw", _switch("Skip the chat template.")),
     "chat_template_kwargs": ("--chat-template-kwargs", _text("JSON", "Variables for the chat template.")),
+    "json_schema": ("--json-schema", _text("JSON", "Hold the answer to this JSON schema.")),
+    "tools": ("--tools", _text("JSON", "Functions that the model may call, in OpenAI's form.")),
+    "tool_choice": ("--tool-choice", _text("NAME", "auto (the default), none, required, or a tool's name.")),
+    "parallel_tool_calls": ("--parallel-tool-calls/--no-parallel-tool-calls", _switch("Allow several calls at once.")),
+    "separate_reasoning": ("--separate-reasoning", _switch("Keep a <think> block out of the answer.")),
 }
 
 _DECODER: Flags = {
@@ -119,9 +124,9 @@ _DECODER: Flags = {
 
 
 def _generation(**given: Any) -> OptionKeywords:
-    if "chat_template_kwargs" in given:
-        variables = parse_json(given["chat_template_kwargs"], "--chat-template-kwargs", error=InvalidOption)
-        given["chat_template_kwargs"] = variables
+    for keyword, (spelling, settings) in _GENERATION.items():
+        if keyword in given and settings.get("metavar") == "JSON":
+            given[keyword] = parse_json(given[keyword], spelling, error=InvalidOption)
     Options.from_keywords(given)
     return cast(OptionKeywords, given)
 

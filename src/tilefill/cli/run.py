@@ -51,8 +51,9 @@ def command(
     if raw_flag and system is not None:
         raise InvalidOption(f"{raw_flag} skips the chat template, which --system needs; drop one of the two")
     question = text if text == "" and suffix else _question(text, file)
-    if question is None and (raw_flag or as_json):
-        raise InvalidOption(f"{raw_flag or '--json'} does not apply to a chat; give a prompt with -p or -f")
+    single_flag = raw_flag or ("--json" if as_json else "--tools" if generation.get("tools") else None)
+    if question is None and single_flag:
+        raise InvalidOption(f"{single_flag} does not apply to a chat; give a prompt with -p or -f")
     check_decoder_suits(name, load, decoder, infills=suffix is not None)
     generation["decoder"] = decoder
     opening = [] if system is None else [{"role": "system", "content": system}]

@@ -42,6 +42,9 @@ class Grammar(Protocol):
         It is quickest when the answer shares a long start with the last one of the same candidate.
         """
 
+    def is_complete(self, answer: Sequence[int]) -> bool:
+        """Whether a stop token may follow."""
+
 
 class Services(Protocol):
     @property

@@ -15,6 +15,7 @@ from tilefill.model.options import Options, checked_tokens
 from tilefill.model.results import Cell, Chunk, Logprob, Result, Stats
 from tilefill.model.services import RequestServices
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for
+from tilefill.text.reply import joined
 
 
 class Generation:
@@ -30,7 +31,7 @@ class Generation:
     ) -> None:
         """Nothing runs until the job is submitted. Only a `live` generation queues chunks."""
         self._runtime, self._request, self._live = runtime, request, live
-        self._transcript = services.transcript()
+        self._services, self._transcript = services, services.transcript()
         self._candidates: Sequence[Candidate] = ()
         self._chunks: deque[Chunk] = deque()
         self._wants_logprobs, self._logprobs, self._streamed_logprobs = options.logprobs is not None, list[Logprob](), 0
@@ -66,9 +67,10 @@ class Generation:
         return [self._chunks.popleft() for _ in range(len(self._chunks))] + ([self._last_chunk()] if finished else [])
 
     def _last_chunk(self) -> Chunk:
-        streamed = len(self._transcript.pieces)
+        streamed = len(self._transcript.parts)
         result = self.result()
-        return Chunk("".join(self._transcript.pieces[streamed:]), result=result, logprobs=self._new_logprobs())
+        text, reasoning, calls = joined(self._transcript.parts[streamed:])
+        return Chunk(text, (), result, reasoning, calls, self._new_logprobs())
 
     def _new_logprobs(self) -> tuple[Logprob, ...]:
         if not self._wants_logprobs:
@@ -81,8 +83,11 @@ class Generation:
         job, backend = self.job, self._runtime.engine.backend
         if job.error:
             raise job.error
-        self._transcript.close()
-        tokens = self._transcript.tokens
+        transcript, grammar = self._transcript, self._request.grammar
+        transcript.close()
+        tokens = transcript.tokens
+        if grammar and not transcript.is_cut and not grammar.is_complete(tokens):
+            raise InvalidOption("this decoder left the grammar; give each query the tokens from request.allowed")
         total = self._last_at - self._started
         first = total if self._first_at is None else self._first_at - self._started
         stats = Stats(
@@ -101,8 +106,17 @@ class Generation:
             seed=self._request.seed,
             peak_memory_bytes=host.peak_memory(),
         )
-        text, ending, logprobs = self._transcript.text, self._transcript.finish_reason, self._logprobs[: len(tokens)]
-        return Result(text, tokens, ending, stats, list(self._candidates), logprobs=logprobs)
+        reply = joined(transcript.parts)
+        return Result(
+            reply.text,
+            tokens,
+            transcript.finish_reason,
+            stats,
+            list(self._candidates),
+            self._services.reasoning(transcript) or None,
+            list(reply.calls),
+            self._logprobs[: len(tokens)],
+        )
 
     def _deliver(self, emit: Emit) -> bool:
         self._last_at = time.perf_counter()
@@ -113,11 +127,12 @@ class Generation:
             if len(emit.answers) != len(emit.tokens):
                 raise InvalidOption("this decoder's Emit has no answers, so it reports no logprobs; drop logprobs")
             self._logprobs += [Logprob.of(answer.token, answer.logprob, answer) for answer in emit.answers]
-        known = len(self._transcript.pieces)
+        known = len(self._transcript.parts)
         wants_more = all(map(self._transcript.accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))
-        if self._live and ((text := "".join(self._transcript.pieces[known:])) or emit.canvas):
+        if self._live and (any(new := joined(self._transcript.parts[known:])) or emit.canvas):
             cells = self._cells(emit.canvas) if wants_more else ()
-            self._chunks.append(Chunk(text, cells, logprobs=self._new_logprobs() if text else ()))
+            logprobs = self._new_logprobs() if any(new) else ()
+            self._chunks.append(Chunk(new.text, cells, None, new.reasoning, new.calls, logprobs))
         return wants_more
 
     def _cells(self, marks: Sequence[Mark]) -> tuple[Cell, ...]:

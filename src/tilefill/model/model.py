@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -22,10 +23,14 @@ from tilefill.model.options import (
     checked_tokens,
     make_request,
     prompt_tokens,
+    stop_tokens,
 )
 from tilefill.model.results import Chunk, Result
 from tilefill.model.services import RequestServices
 from tilefill.step import Answer, Query, pages_for
+from tilefill.text.matching import Lexicon
+from tilefill.text.reply import reply_form
+from tilefill.text.reply_grammar import reply_grammar
 
 
 def load(
@@ -53,6 +58,8 @@ class Model:
     def __init__(self, runtime: Runtime) -> None:
         self._open: Runtime | None = runtime
         self._companions: Companions | None = Companions(runtime)
+        mask = runtime.spec.diffusion.mask_token if runtime.spec.diffusion else None
+        self._lexicon: Lexicon | None = Lexicon(runtime.tokenizer, runtime.spec.vocab, stop_tokens(runtime), mask)
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Result:
         """Answer a user's message, a list of chat messages, or a list of token ids."""
@@ -107,7 +114,7 @@ class Model:
     def close(self) -> None:
         """End any requests, and release the weights, the KV memory and the threads."""
         runtime, self._open = self._open, None
-        self._companions = None
+        self._companions = self._lexicon = None
         if runtime:
             runtime.engine.close()
 
@@ -126,6 +133,8 @@ class Model:
     def _gap(
         self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any], *, live: bool, files: Files = ()
     ) -> Generation:
+        if keywords.get("json_schema") is not None or keywords.get("tools"):
+            raise InvalidOption("a JSON schema or tools shape a whole reply, not a gap; drop them, or the suffix")
         prompt, after, defaults = gap(self._runtime, prefix, suffix, files)
         given = {name: value for name, value in keywords.items() if value is not None}
         return self._generation(prompt, defaults | given, after, live=live)
@@ -135,9 +144,12 @@ class Model:
     ) -> Generation:
         started, runtime, options = time.perf_counter(), self._runtime, Options.from_keywords(keywords)
         request = make_request(runtime, prompt_tokens(runtime, prompt, options), options, suffix)
-        assert self._companions
-        ending = options.stop, request.stop_tokens, request.max_tokens
-        services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *ending)
+        assert self._companions and self._lexicon
+        form = reply_form(runtime.tokenizer, request.prompt, request.seed, options.schema, options.toolbox)
+        if form.has_grammar:
+            request = replace(request, grammar=self._lexicon.grammar(reply_grammar(form)))
+        reading = options.stop, request.stop_tokens, request.max_tokens, form, options.takes_reply_apart
+        services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *reading)
         return Generation(runtime, request, options, services, started, live=live)
 
     def _await(self, generation: Generation) -> Result:

@@ -4,6 +4,7 @@ import difflib
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from functools import cached_property
 from numbers import Integral
 from typing import Any, Self, TypedDict
 
@@ -15,6 +16,9 @@ from tilefill.decoding.search.beam import Beam
 from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory
 from tilefill.loading.runtime import Runtime
 from tilefill.step import PAGE_SLOTS, Sampling, pages_for
+from tilefill.text.schemas import schema_rule
+from tilefill.text.tool_prompt import encode_with_tools
+from tilefill.text.tools import Toolbox, toolbox
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_PROMPT_BYTES = 16 << 20
@@ -39,6 +43,11 @@ class OptionKeywords(TypedDict, total=False):
     decoder: Decoder | None
     logit_bias: Mapping[int, float] | None
     logprobs: int | None
+    separate_reasoning: bool | None
+    json_schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
 
 @dataclass(frozen=True)
@@ -58,6 +67,10 @@ class Options:
     logit_bias: Mapping[int, float] | None = None
     logprobs: int | None = None
     separate_reasoning: bool | None = None
+    json_schema: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
@@ -96,6 +109,29 @@ class Options:
                 raise InvalidOption("beams report no logprobs; drop one of the two, and see the candidates' scores")
         if self.decoder is not None and (not callable(self.decoder) or isinstance(self.decoder, type)):
             raise InvalidOption(f"decoder is {self.decoder!r:.40}; give a decoder such as tilefill.Diffusion('exact')")
+        for name in ("separate_reasoning", "parallel_tool_calls"):
+            if getattr(self, name) is not None:
+                flag(name, getattr(self, name))
+        if self.tools and self.raw:
+            raise InvalidOption("raw skips the chat template, which tools need; drop one of the two")
+        if any([self.schema, self.toolbox]) and self.ignore_eos:
+            raise InvalidOption("only a stop token can follow JSON or a tool call; drop ignore_eos")
+
+    @cached_property
+    def schema(self) -> str | None:
+        return None if self.json_schema is None else schema_rule(self.json_schema, "json_schema")
+
+    @cached_property
+    def toolbox(self) -> Toolbox | None:
+        tools, choice = (
+            () if self.tools is None else self.tools,
+            "auto" if self.tool_choice is None else self.tool_choice,
+        )
+        return toolbox(tools, choice, self.parallel_tool_calls is not False)
+
+    @property
+    def takes_reply_apart(self) -> bool:
+        return bool(self.separate_reasoning or self.tools or self.schema)
 
 
 def _is_list(value: object) -> bool:
@@ -111,9 +147,10 @@ def checked_tokens(tokens: Any, vocab: int) -> list[int]:
 
 
 def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[int]:
-    tokenizer, variables = runtime.tokenizer, options.chat_template_kwargs
+    tokenizer, variables = runtime.tokenizer, options.chat_template_kwargs or {}
+    tools = options.toolbox.tools if options.toolbox else []
     if runtime.spec.thinking_off:
-        variables = {"enable_thinking": False, **(variables or {})}
+        variables = {"enable_thinking": False, **variables}
     if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
         raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
     if runtime.options.memory_budget is not None:
@@ -121,15 +158,17 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
     if isinstance(prompt, str) and options.raw:
         tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
     elif isinstance(prompt, str):
-        tokens = tokenizer.encode_chat([{"role": "user", "content": prompt}], variables)
+        tokens = encode_with_tools(tokenizer, [{"role": "user", "content": prompt}], tools, variables)
     elif not _is_list(prompt):
         raise InvalidOption(f"the prompt is {prompt!r:.40}; give a string, chat messages or token ids")
     elif len(prompt) == 0 or isinstance(prompt[0], Integral):
+        if tools and len(prompt):
+            raise InvalidOption("token ids skip the chat template, which tools need; give a string or messages")
         tokens = prompt
     elif options.raw:
         raise InvalidOption("raw skips the chat template, which messages need; give a string, or drop raw")
     else:
-        tokens = tokenizer.encode_chat(prompt, variables)  # type: ignore[arg-type]
+        tokens = encode_with_tools(tokenizer, prompt, tools, variables)
     if len(tokens) == 0:
         raise InvalidOption("the prompt is empty; give at least one token")
     return checked_tokens(tokens, runtime.spec.vocab)
@@ -165,6 +204,11 @@ def _refuse_by_size(runtime: Runtime, prompt: Prompt) -> None:
         )
 
 
+def stop_tokens(runtime: Runtime) -> frozenset[int]:
+    listed = (*runtime.spec.stop_tokens, *runtime.tokenizer.end_tokens)
+    return frozenset(token for token in listed if token < runtime.spec.vocab)
+
+
 def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
     spec, rules = runtime.spec, runtime.spec.diffusion
     spec.require_language_model()
@@ -179,7 +223,7 @@ def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: 
             + (", lower max_tokens" if room > 0 else "")
             + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
         )
-    stops = frozenset(token for token in (*spec.stop_tokens, *runtime.tokenizer.end_tokens) if token < spec.vocab)
+    stops = stop_tokens(runtime)
     greedy = options.temperature < _COLDEST
     bias = options.logit_bias or {}
     sampling = Sampling(

@@ -1,7 +1,7 @@
 """What one request's decoder may ask of the model beyond steps; `decoding.services.Services` describes each."""
 
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 from tilefill.loading.heads import LoadedHeads
 from tilefill.model.companions import Companions, DraftRuntime
 from tilefill.text.messages import checked_messages
+from tilefill.text.reply import ReplyForm, joined
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.text.transcript import Transcript
 
@@ -23,6 +24,9 @@ class RequestServices:
     stop: Sequence[str]
     stop_tokens: Container[int]
     max_tokens: int
+    form: ReplyForm
+    apart: bool
+    """Reasoning and calls are taken out of the text."""
 
     @cached_property
     def _messages(self) -> list[dict[str, Any]]:
@@ -37,7 +41,14 @@ class RequestServices:
         return next((str(each["content"]) for each in reversed(self._messages) if each["role"] == "user"), "")
 
     def transcript(self) -> Transcript:
-        return Transcript(self.tokenizer, self.stop, self.stop_tokens, self.max_tokens)
+        form = self.form if self.apart else None
+        return Transcript(self.tokenizer, self.stop, self.stop_tokens, self.max_tokens, form)
+
+    def reasoning(self, transcript: Transcript) -> str:
+        """Also when it has been left in the text."""
+        return joined(
+            (transcript if self.apart else replace(self, apart=True).read(transcript.accepted)).parts
+        ).reasoning
 
     def ends(self, tokens: Sequence[int]) -> bool:
         if len(tokens) >= self.max_tokens or (len(tokens) and tokens[-1] in self.stop_tokens):

@@ -28,10 +28,11 @@ class Spelling:
         """None if no token has this id. SentencePiece drops the leading space of a text's `first` token."""
         key = (token, first)
         if key not in self._known:
-            self._known[key] = self._look_up(token, first)
+            self._known[key] = self.look_up(token, first)
         return self._known[key]
 
-    def _look_up(self, token: int, first: bool) -> bytes | None:
+    def look_up(self, token: int, first: bool) -> bytes | None:
+        """Without remembering it."""
         piece = self._compiled.id_to_token(token)
         if piece is None:
             return None

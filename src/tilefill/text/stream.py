@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tilefill.errors import InvalidOption
 from tilefill.text.tokenizer import Tokenizer
@@ -11,11 +11,12 @@ from tilefill.text.tokenizer import Tokenizer
 class TextStream:
     """The pieces join to `decode(ids, skip_special=True)`, cut before the earliest stop string in it."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = ()) -> None:
+    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = ()) -> None:
+        """The control tokens in `shown` are spelt out instead of skipped."""
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise InvalidOption("a stop string is empty or is not text; pass a list of non-empty strings")
-        self._tokenizer = tokenizer
+        self._tokenizer, self._shown = tokenizer, shown
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = True
         self._held = ""  # decoded, but possibly the start of a stop string
@@ -32,7 +33,7 @@ class TextStream:
         if self.stopped:
             return ""
         start = self._delivered + len(self._held)
-        piece = self._tokenizer.token_bytes(token, first=self._first, skip_special=True)
+        piece = self._tokenizer.token_bytes(token, first=self._first, skip_special=token not in self._shown)
         self._first &= piece is None
         text = ""
         if piece:
@@ -57,13 +58,13 @@ class TextStream:
         elif final or not self._stops:
             end = len(text)
         else:
-            end = min(_start_of_partial_match(text, stop) for stop in self._stops)
+            end = min(start_of_partial_match(text, stop) for stop in self._stops)
         self._held = text[end:]
         self._delivered += end
         return text[:end]
 
 
-def _start_of_partial_match(text: str, stop: str) -> int:
+def start_of_partial_match(text: str, stop: str) -> int:
     """Where the longest ending of `text` that could grow into `stop` begins; the text's length if there is none."""
     position = text.find(stop[0])
     while position >= 0 and not stop.startswith(text[position:]):

@@ -45,8 +45,8 @@ class Tokenizer:
         )
         self._compiled, decoder = _compile(source, control, self._markers)
         added = {token.content: number for number, token in self._compiled.added_tokens.items()}
-        self._control = {entry["id"]: entry["content"] for entry in control}
-        self._aliased = {added[self._markers.aliases[text]]: token for token, text in self._control.items()}
+        self.control: dict[int, str] = {entry["id"]: entry["content"] for entry in control}
+        self._aliased = {added[self._markers.aliases[text]]: token for token, text in self.control.items()}
         self._spelling = Spelling(self._compiled, decoder, frozenset(added.values()))
         self._definition = source.definition.encode()  # up to four times smaller than the string
         self._config = source.config
@@ -91,7 +91,7 @@ class Tokenizer:
     def has_vocabulary_of(self, other: "Tokenizer") -> bool:
         """Added tokens may differ: a fine-tune often has a few of its own."""
         own, others = (each._compiled.get_vocab(with_added_tokens=False) for each in (self, other))
-        added = self._control.keys() | other._control.keys()
+        added = self.control.keys() | other.control.keys()
         return (
             all(token in added or token >= min(len(own), len(others)) for _, token in own.items() ^ others.items())
             and abs(self.size - other.size) <= _MOST_ADDED
@@ -140,9 +140,21 @@ class Tokenizer:
 
     def token_bytes(self, token: int, *, first: bool = False, skip_special: bool = False) -> bytes | None:
         """A token's share of the text, which may be part of a character; None if it is skipped or has no text."""
-        if not 0 <= token < self.size or (skip_special and token in self._control):
+        if not 0 <= token < self.size or (skip_special and token in self.control):
             return None
         return self._spelling.of(token, first)
+
+    def spellings(self, count: int) -> list[bytes | None]:
+        """The first `count` ids' bytes in mid-sentence; None for control tokens and for ids that no token has."""
+        return [
+            None if token in self.control or token >= self.size else self._spelling.look_up(token, False)
+            for token in range(count)
+        ]
+
+    def knows(self, marker: str) -> bool:
+        """Whether it is a token, or a template mentions it."""
+        sources = self._template_sources.values()
+        return self._compiled.token_to_id(marker) is not None or any(marker in source for source in sources)
 
     def _find_frame(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""
@@ -156,17 +168,17 @@ class Tokenizer:
 
     def _spell_out_control(self, ids: list[int], text: str) -> list[int]:
         """A vocabulary that also lists a control token as a word can reach its id from plain text. Undo that."""
-        if self._control.keys().isdisjoint(ids):
+        if self.control.keys().isdisjoint(ids):
             return ids
         spelled = []
         for token in ids:
-            marker = self._control.get(token)
+            marker = self.control.get(token)
             # The unknown token may stand for other text, which has no spelling.
             if marker is None or (marker == self._named_tokens.get("unk_token") and marker not in text):
                 spelled.append(token)
                 continue
             letters = map(self._compiled.token_to_id, marker)
-            spelled += [letter for letter in letters if letter is not None and letter not in self._control]
+            spelled += [letter for letter in letters if letter is not None and letter not in self.control]
         return spelled
 
     def _named_id(self, role: str) -> int | None:

@@ -133,6 +133,6 @@ def _one_step(request: Request, beam: Attempt, scorer: Scorer) -> Strand[tuple[f
             request, beam, request.query(0, len(text := [*request.prompt, *beam.tokens]), text), edits
         )
         beam, edits = _extended(request, beam, answer.token, answer.logprob), []
-        line = request.services.read(beam.tokens[start:]).text
+        line = request.services.read(beam.tokens[start:]).written
         if request.services.ends(beam.tokens) or "\n" in line.lstrip() or len(beam.tokens) - start == _LONGEST_STEP:
             return (yield from scorer.score(beam)), beam

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 
 from tilefill.decoding.request import Request
 from tilefill.decoding.search.scorers import Attempt
-from tilefill.text.answers import extracted_answer
 
 
 class Ballot:
@@ -16,7 +15,7 @@ class Ballot:
 
     def cast(self, voter: int, attempt: Attempt) -> None:
         read = self._request.services.read(attempt.tokens)
-        self._answers[voter] = extracted_answer(read.text)
+        self._answers[voter] = read.conclusion
         if read.finish_reason == "length":
             self._cut_off.add(voter)
 

@@ -1,0 +1,94 @@
+"""Which of a model's tokens a grammar allows next."""
+
+import threading
+from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.errors import InvalidOption
+from tilefill.text.schemas import allowed_tokens, new_matcher
+from tilefill.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_SUBJECT = "the reply's schema"
+
+
+class Lexicon:
+    """A model's vocabulary as llguidance needs it. That is slow to build, so it waits for the first grammar."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stops: frozenset[int], mask: int | None) -> None:
+        self._tokenizer, self._size, self._stops, self._mask = tokenizer, size, stops, mask
+        self._lock = threading.Lock()
+        self._vocabulary: LLTokenizer | None = None
+
+    def grammar(self, text: str) -> "Matching":
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        if not self._stops:
+            raise InvalidOption("this model has no stop token to end JSON with; drop json_schema and tools")
+        with self._lock:
+            if self._vocabulary is None:
+                words = _Words(self._tokenizer, self._size, min(self._stops), {*self._stops, self._mask})
+                self._vocabulary = LLTokenizer(TokenizerWrapper(words), eos_token=sorted(self._stops))
+                words.tokens.clear()  # it has been copied
+        return Matching(new_matcher(self._vocabulary, text), self._size, self._stops)
+
+
+class _Words:
+    """What `TokenizerWrapper` reads. Tokens without text, the padding included, are special, which no text matches."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, stop: int, textless: Collection[int | None]) -> None:
+        self._tokenizer, self.eos_token_id = tokenizer, stop
+        spelt = [None if token in textless else text for token, text in enumerate(tokenizer.spellings(size))]
+        self.special_token_ids = [token for token, text in enumerate(spelt) if not text]
+        self.tokens = [text or b"<[%d]>" % token for token, text in enumerate(spelt)]
+        self._unusable = frozenset(self.special_token_ids)
+        self._size = size
+        self._bytes = {text[0]: token for token, text in enumerate(spelt) if text and len(text) == 1}
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens for text that the grammar forces. They must spell it exactly, as it stands in mid-sentence."""
+        # SentencePiece puts a space before a text; after a line break it does not.
+        for lead in ("", "\n"):
+            tokens, spelt = self._tokenizer.encode(lead + text.decode()), b""
+            for start in reversed(range(len(tokens))):
+                if tokens[start] in self._unusable or tokens[start] >= self._size:
+                    break
+                spelt = (self._tokenizer.token_bytes(tokens[start]) or b"") + spelt
+                if spelt == text:
+                    return tokens[start:]
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+
+class Matching:
+    """One request's grammar. Each candidate has a matcher, which is rolled back to where its answers part."""
+
+    def __init__(self, matcher: "LLMatcher", size: int, stops: frozenset[int]) -> None:
+        self._fresh, self._size, self._stops = matcher, size, stops
+        self._matchers: dict[int, tuple[LLMatcher, list[int]]] = {}
+        self.allowed((), 0)  # so that a grammar's faults come before any pass
+
+    def allowed(self, answer: Sequence[int], candidate: int) -> NDArray[np.bool_] | None:
+        if candidate not in self._matchers:
+            self._matchers[candidate] = self._fresh.deep_copy(), []
+        matcher, consumed = self._matchers[candidate]
+        answer, shared = list(answer), min(len(answer), len(consumed))
+        if answer[:shared] != consumed[:shared]:
+            shared = next(at for at in range(shared) if answer[at] != consumed[at])
+        if not self._stops.isdisjoint(new := answer[shared:]):
+            return None
+        matcher.rollback(len(consumed) - shared)
+        consumed[shared:] = new[: matcher.try_consume_tokens(new)]
+        if len(consumed) < len(answer) and not matcher.is_error():
+            return None
+        return allowed_tokens(matcher, _SUBJECT)[: self._size]
+
+    def is_complete(self, answer: Sequence[int]) -> bool:
+        allowed = self.allowed(answer, 0)
+        return allowed is not None and bool(allowed[min(self._stops)])

@@ -1,0 +1,92 @@
+"""Checks a JSON schema, and writes it as a rule of llguidance's grammars."""
+
+import json
+from collections.abc import Iterator, Mapping
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.errors import InvalidOption
+from tilefill.files import MAX_JSON_DEPTH, parse_json
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher, LLTokenizer
+
+_MAX_SCHEMA_KIB, _MAX_OBJECTS = 128, 1000
+_MAX_REFERENCE_DEPTH = 1000
+"""llguidance follows references by recursion, and at about 2,900 levels overflows a stack of 8 MiB."""
+# Given free whitespace, a small model may write nothing else.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+
+def plain_json(value: object, name: str, most_kib: int) -> Any:
+    """A copy that holds only what JSON can, within the limits."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        size = len(text.encode())
+    except RecursionError:
+        raise InvalidOption(f"{name} is nested over {MAX_JSON_DEPTH} deep; flatten it") from None
+    except (TypeError, ValueError) as cause:
+        raise InvalidOption(f"{name} is not JSON ({cause}); give only dictionaries, lists, text and numbers") from None
+    if size > most_kib << 10:
+        raise InvalidOption(f"{name} is over the limit of {most_kib} KiB; shorten it")
+    return parse_json(text, name, error=InvalidOption)
+
+
+def schema_rule(schema: object, name: str) -> str:
+    """Needs no model, so a schema is refused before one loads."""
+    if not isinstance(schema, Mapping):
+        raise InvalidOption(f'{name} is {schema!r:.40}; give a JSON schema, such as {{"type": "object"}}')
+    plain = plain_json(dict(schema), name, _MAX_SCHEMA_KIB)
+    _check_limits(plain, name)
+    # A schema's own x-guidance could switch checks off.
+    rule = "%json " + json.dumps(plain | {"x-guidance": _LAYOUT})
+    allowed_tokens(new_matcher(_byte_vocabulary(), f"start: {rule}"), name)
+    return rule
+
+
+def _check_limits(schema: dict[str, Any], name: str) -> None:
+    values = list(_values(schema, ()))
+    if sum(isinstance(value, dict) for _, value in values) > _MAX_OBJECTS:
+        raise InvalidOption(f"{name} is over the limit of {_MAX_OBJECTS} objects; shorten it")
+    if sum(len(path) for path, _ in values if path[-1:] == ("$ref",)) > _MAX_REFERENCE_DEPTH:
+        raise InvalidOption(f"the depths of the $refs in {name} add up to over {_MAX_REFERENCE_DEPTH}; use fewer")
+    for path, value in values:
+        if isinstance(value, int) and abs(value) > 2**53 and {"const", "enum"} & set(path[-2:]):
+            raise InvalidOption(f"{name} has the constant {value!r:.40}, which would be rounded; make it a string")
+
+
+def _values(value: object, path: tuple[object, ...]) -> Iterator[tuple[tuple[object, ...], object]]:
+    yield path, value
+    if isinstance(value, dict | list):
+        for key, inner in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _values(inner, (*path, key))
+
+
+def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
+    from llguidance import LLMatcher, LLParserLimits
+
+    limits = LLParserLimits(verbose_errors=False)
+    return LLMatcher(vocabulary, LLMatcher.grammar_from_lark(grammar), log_level=0, limits=limits)
+
+
+def allowed_tokens(matcher: "LLMatcher", name: str) -> NDArray[np.bool_]:
+    """A matcher that has failed, or has met a dead end, would offer the stop token as if all were well."""
+    flags = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+    if matcher.is_error():
+        reason = (
+            matcher.get_error().rpartition("compile JSON schema: ")[2].replace("NoExtensionBias", "no text can go on")
+        )
+        raise InvalidOption(f"{name} cannot be enforced ({reason.strip():.200}); simplify the schema")
+    return flags
+
+
+@cache
+def _byte_vocabulary() -> "LLTokenizer":
+    try:
+        from llguidance import LLTokenizer
+    except ImportError:
+        raise InvalidOption("JSON schemas and tools need llguidance; run: pip install 'tilefill[serve]'") from None
+    return LLTokenizer("byte")

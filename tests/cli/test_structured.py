@@ -1,0 +1,42 @@
+import json
+
+import pytest
+from support import FIXTURES
+
+from tilefill.cli.answer import show_answer
+from tilefill.model.results import Chunk, Result
+
+RUN = ("run", FIXTURES / "llama")
+SCHEMA = {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"], "additionalProperties": False}
+TOOLS = json.dumps([{"type": "function", "function": {"name": "f", "parameters": SCHEMA}}])
+
+
+def test_standard_output_is_the_json(cli):
+    assert json.loads(cli(*RUN, "-p", "Hi", "--json-schema", json.dumps(SCHEMA)).out) == {"a": 1}
+
+
+def test_calls_are_lines_of_json(cli):
+    flags = ("-p", "Hi", "--tools", TOOLS, "--tool-choice", "required", "--no-parallel-tool-calls", "-s", 1)
+    ran = cli(*RUN, *flags)
+    call = json.loads(ran.out)
+    assert (call["name"], call["arguments"]) == ("f", {"a": 1}) and "empty" not in ran.err
+    assert json.loads(cli(*RUN, *flags, "--json").out)["tool_calls"] == [call]
+
+
+def test_reasoning_goes_to_standard_error(capsys):
+    chunks = [Chunk("", reasoning="So"), Chunk("1", result=Result("1", [], "stop", None))]
+    show_answer((chunk for chunk in chunks), has_canvas=False)
+    assert tuple(capsys.readouterr()) == ("1\n", "So\n")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (("--json-schema", "{"), "--json-schema, line 1"),
+        (("--json-schema", '{"not": {}}'), "cannot be enforced"),
+        (("--tools", TOOLS), "does not apply to a chat"),
+    ],
+)
+def test_refusals_come_before_the_model_is_looked_for(cli, tmp_path, flags, reason):
+    ran = cli("run", tmp_path / "absent", *flags, typed="")
+    assert ran.status == 2 and reason in ran.err

@@ -60,6 +60,12 @@ def app() -> None:
     """
 
 
+def refuse(error: TilefillError) -> int:
+    """Print it, and return its exit status."""
+    print_refusal(error)
+    return _BAD_INPUT if isinstance(error, _INPUT_ERRORS) else _FAILED
+
+
 def execute(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit status."""
     # Click's own `main` prints usage errors on several lines and reports Ctrl-C as a failure.
@@ -80,8 +86,7 @@ def execute(arguments: Sequence[str]) -> int:
         print_refusal(f"{cause}{joint} `{error.ctx.command_path if error.ctx else 'tilefill COMMAND'} --help`")
         return _BAD_INPUT
     except TilefillError as error:
-        print_refusal(error)
-        return _BAD_INPUT if isinstance(error, _INPUT_ERRORS) else _FAILED
+        return refuse(error)
     except MemoryError:
         print_refusal("out of memory; close other programs, or use --memory-budget")
         return _FAILED

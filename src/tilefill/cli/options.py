@@ -154,6 +154,11 @@ def _decoder(**given: Any) -> Decoder | None:
     return diffusion
 
 
+def take_decoder(keywords: dict[str, Any]) -> Decoder | None:
+    """Remove those that stand for the decoder's flags, such as `preset` and `best_of`, and build it."""
+    return _decoder(**{keyword: keywords.pop(keyword) for keyword in _DECODER if keyword in keywords})
+
+
 def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
     if infills and not (source := load.open(name)).spec.sees_ahead and not has_markers(source.tokenizer()):

@@ -4,6 +4,7 @@ from typing import Any
 
 from fastapi import APIRouter
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import AliasChoices, Field
 from starlette.responses import Response
 
 from tilefill.serve.fields import Strict
@@ -13,8 +14,9 @@ router = APIRouter()
 
 
 class TokenizeRequest(Strict):
-    content: str = ""
-    add_special: bool = False
+    # The second names are vLLM's, which lm-eval sends.
+    content: str = Field("", validation_alias=AliasChoices("content", "prompt"))
+    add_special: bool = Field(False, validation_alias=AliasChoices("add_special", "add_special_tokens"))
     parse_special: bool = True
     with_pieces: bool = False
     model: str | None = None
@@ -59,6 +61,13 @@ def _description(service: Service) -> dict[str, Any]:
         "time_source": runtime.time_source,
     }
     return {"id": service.name, "object": "model", "created": service.started, "owned_by": "tilefill", "meta": meta}
+
+
+@router.get("/tokenizer_info", summary="The tokens that begin and end a text, as lm-eval asks for them")
+async def tokenizer_info(service: TheService) -> dict[str, str | None]:
+    tokenizer = service.runtime.tokenizer
+    named = {"bos_token": tokenizer.bos_token, "eos_token": next(iter(tokenizer.end_tokens), None)}
+    return {name: None if token is None else tokenizer.decode([token]) for name, token in named.items()}
 
 
 @router.post("/tokenize", summary="Text to token ids")

@@ -121,14 +121,20 @@ class Tokenizer:
         self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None
     ) -> list[int]:
         """The prompt for the assistant's next turn. Control ids come from the template's own text alone."""
+        return [self._aliased.get(token, token) for token in self.encode(self._render(messages, template_kwargs))]
+
+    def chat_text(self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None = None) -> str:
+        """That prompt as text, in which a message's spelling of a control token looks like the template's."""
+        return self._markers.reveal(self._render(messages, template_kwargs))
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], template_kwargs: Mapping[str, Any] | None) -> str:
         variables = {} if template_kwargs is None else template_kwargs
         if not isinstance(variables, Mapping) or not all(isinstance(name, str) for name in variables):
             raise InvalidOption('chat_template_kwargs must map names to values; pass, say, {"enable_thinking": False}')
         if "messages" in variables:
             raise InvalidOption('chat_template_kwargs cannot set "messages"; pass them as the prompt')
         checked = checked_messages(messages)
-        rendered = self._template(with_tools=bool(variables.get("tools"))).render(checked, variables)
-        return [self._aliased.get(token, token) for token in self.encode(rendered)]
+        return self._template(with_tools=bool(variables.get("tools"))).render(checked, variables)
 
     def decode(self, ids: Iterable[int], *, skip_special: bool = False) -> str:
         pieces: list[bytes] = []

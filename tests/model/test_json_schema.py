@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import shutil
 import sys
 from collections import Counter
@@ -46,8 +47,8 @@ def loaded(family="llama"):
     return tilefill.load(FIXTURES / name, cost_profile=costs, variant=variant or None, threads=1)
 
 
-def valid(model, **options):
-    chunks = list(model.stream("Hi", json_schema=SCHEMA, max_tokens=80, **options))
+def valid(model, max_tokens=128, **options):
+    chunks = list(model.stream("Hi", json_schema=SCHEMA, max_tokens=max_tokens, **options))
     result = chunks[-1].result
     assert (result.finish_reason, "".join(chunk.text for chunk in chunks)) == ("stop", result.text)
     jsonschema.validate(json.loads(result.text), SCHEMA)
@@ -70,8 +71,9 @@ def test_left_to_right_decoders(decoder):
 @pytest.mark.parametrize("family", DIFFUSION)
 def test_diffusion_families(family):
     eager = Diffusion(threshold=0.01)
+    no_indents = {loaded().tokenize("\n")[0]: -100}  # random weights may fill the canvas with them
     for decoder in (None, Diffusion("exact"), Diffusion("threshold", threshold=0.01), BestOfN(2, decoder=eager)):
-        valid(loaded(family), decoder=decoder, seed=2, logprobs=1)
+        valid(loaded(family), 80, decoder=decoder, seed=2, logprobs=1, logit_bias=no_indents)
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -129,6 +131,12 @@ def test_unfinished_json_is_never_reported_as_stopped(cut):
     result = loaded().generate("Hi", json_schema=SCHEMA, **cut)
     assert result.finish_reason == "length"
     assert result.text and '"age"' not in result.text and valid(loaded()).text.startswith(result.text)
+
+
+def test_whitespace_is_bounded():
+    blanks = {token: 100 for blank in " \n\t\r" for token in loaded().tokenize(blank)}
+    text = valid(loaded(), 400, logit_bias=blanks | {loaded().tokenize(" ")[0]: 60}).text
+    assert max(re.findall(r"\s+", text), key=len) == "\n" + " " * 16
 
 
 def test_a_decoder_that_ignores_the_grammar_is_an_error():
@@ -210,7 +218,7 @@ def test_the_deepest_references_fit_a_threads_stack():
         ({"json_schema": {"const": float("nan")}}, "not JSON"),
         ({"json_schema": {"const": {1}}}, "not JSON"),
         ({"json_schema": {"enum": [2**53 + 1]}}, "rounded"),
-        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, "Unimplemented"),
+        ({"json_schema": {"not": {}, "x-guidance": {"lenient": True}}}, r"keys: ..not..\); simplify"),
         ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
         ({"json_schema": {"$ref": "#"}}, "no text can go on"),
         ({"json_schema": {"$ref": (FIXTURES / "llama" / "config.json").as_uri()}}, "not present"),

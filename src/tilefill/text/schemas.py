@@ -1,6 +1,7 @@
 """Checks a JSON schema, and writes it as a rule of llguidance's grammars."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -17,8 +18,10 @@ if TYPE_CHECKING:
 _MAX_SCHEMA_KIB, _MAX_OBJECTS = 128, 1000
 _MAX_REFERENCE_DEPTH = 1000
 """llguidance follows references by recursion, and at about 2,900 levels overflows a stack of 8 MiB."""
+_QUOTED_GRAMMAR = re.compile(r"\n\s*\d+ \| ")
 # Given free whitespace, a small model may write nothing else.
-_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r" |\n {0,16}"}
 
 
 def plain_json(value: object, name: str, most_kib: int) -> Any:
@@ -35,14 +38,14 @@ def plain_json(value: object, name: str, most_kib: int) -> Any:
     return parse_json(text, name, error=InvalidOption)
 
 
-def schema_rule(schema: object, name: str) -> str:
+def schema_rule(schema: object, name: str, *, one_line: bool = False) -> str:
     """Needs no model, so a schema is refused before one loads."""
     if not isinstance(schema, Mapping):
         raise InvalidOption(f'{name} is {schema!r:.40}; give a JSON schema, such as {{"type": "object"}}')
     plain = plain_json(dict(schema), name, _MAX_SCHEMA_KIB)
     _check_limits(plain, name)
     # A schema's own x-guidance could switch checks off.
-    rule = "%json " + json.dumps(plain | {"x-guidance": _LAYOUT})
+    rule = "%json " + json.dumps(plain | {"x-guidance": _ONE_LINE if one_line else _INDENTED})
     allowed_tokens(new_matcher(_byte_vocabulary(), f"start: {rule}"), name)
     return rule
 
@@ -76,10 +79,9 @@ def allowed_tokens(matcher: "LLMatcher", name: str) -> NDArray[np.bool_]:
     """A matcher that has failed, or has met a dead end, would offer the stop token as if all were well."""
     flags = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
     if matcher.is_error():
-        reason = (
-            matcher.get_error().rpartition("compile JSON schema: ")[2].replace("NoExtensionBias", "no text can go on")
-        )
-        raise InvalidOption(f"{name} cannot be enforced ({reason.strip():.200}); simplify the schema")
+        message = _QUOTED_GRAMMAR.split(matcher.get_error())[0].rpartition("compile JSON schema: ")[2]
+        reason = message.strip().replace("NoExtensionBias", "no text can go on")
+        raise InvalidOption(f"{name} cannot be enforced ({reason:.200}); simplify the schema")
     return flags
 
 

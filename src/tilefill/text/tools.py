@@ -42,7 +42,7 @@ def toolbox(tools: object, choice: object, parallel: bool) -> Toolbox | None:
     if choice not in ("auto", "required"):
         name = _chosen(choice, schemas)
         schemas, parallel = {name: schemas[name]}, False
-    rules = {name: schema_rule(schema, f"the parameters of {name}") for name, schema in schemas.items()}
+    rules = {name: schema_rule(schema, f"the parameters of {name}", one_line=True) for name, schema in schemas.items()}
     return Toolbox(listed, rules, choice != "auto", parallel)
 
 

@@ -77,7 +77,7 @@ def new_matcher(vocabulary: "LLTokenizer", grammar: str) -> "LLMatcher":
 
 def allowed_tokens(matcher: "LLMatcher", name: str) -> NDArray[np.bool_]:
     """A matcher that has failed, or has met a dead end, would offer the stop token as if all were well."""
-    flags = np.frombuffer(matcher.compute_logit_bias(), np.uint8) != 0
+    flags = np.frombuffer(matcher.compute_logit_bias(), np.uint8).astype(np.bool_)
     if matcher.is_error():
         message = _QUOTED_GRAMMAR.split(matcher.get_error())[0].rpartition("compile JSON schema: ")[2]
         reason = message.strip().replace("NoExtensionBias", "no text can go on")

@@ -4,7 +4,9 @@ import { element } from "./dom.js";
 
 function cell({ text, state, revised }) {
   const className = `cell ${state}${revised ? " revised" : ""}`;
-  return element("span", { className, title: revised ? `${state}, revised` : state }, text);
+  // A line break, or a token with no text such as the one that ends the answer, would leave an empty box.
+  const shown = state === "masked" ? "" : text.replace(/^\n/, "↵\n") || "∎";
+  return element("span", { className, title: revised ? `${state}, revised` : state }, shown);
 }
 
 /** `from` and `to` bound the part of `text` that this step settled. */

@@ -27,7 +27,7 @@ export function candidates(listed) {
     element(
       "li",
       {},
-      element("span", { className: "score" }, score === null ? "–" : score.toFixed(2)),
+      element("span", { className: "score" }, score === null ? "–" : score.toFixed(3)),
       element("p", { className: "words", dir: "auto" }, text),
       element("span", { className: "rank" }, index ? `No. ${index + 1}` : "Chosen"),
       element("span", { className: "reason" }, reason),

@@ -19,7 +19,7 @@ demo: .venv/installed
 	$(BIN)/tilefill run demo-diffusion -p "Sort these numbers: 7, 9, 6, 8, 1, 0, 3"
 
 test: .venv/installed-dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile
 
 sanitize:
 	$(call sanitized,address$(COMMA)undefined,kernels_test executor_test)

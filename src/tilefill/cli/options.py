@@ -22,6 +22,7 @@ from tilefill.errors import InvalidOption
 from tilefill.files import parse_json
 from tilefill.graph.spec import Order
 from tilefill.loading.runtime import DEVICES, LoadOptions
+from tilefill.model.gaps import has_markers
 from tilefill.model.options import OptionKeywords, Options
 
 Callback = Callable[..., None]
@@ -91,6 +92,11 @@ _GENERATION: Flags = {
     "ignore_eos": ("--ignore-eos", _switch("Never choose a stop token.")),
     "raw": ("--raw", _switch("Skip the chat template.")),
     "chat_template_kwargs": ("--chat-template-kwargs", _text("JSON", "Variables for the chat template.")),
+    "json_schema": ("--json-schema", _text("JSON", "Hold the answer to this JSON schema.")),
+    "tools": ("--tools", _text("JSON", "Functions that the model may call, in OpenAI's form.")),
+    "tool_choice": ("--tool-choice", _text("NAME", "auto (the default), none, required, or a tool's name.")),
+    "parallel_tool_calls": ("--parallel-tool-calls/--no-parallel-tool-calls", _switch("Allow several calls at once.")),
+    "separate_reasoning": ("--separate-reasoning", _switch("Keep a <think> block out of the answer.")),
 }
 
 _DECODER: Flags = {
@@ -120,9 +126,9 @@ _DECODER: Flags = {
 
 
 def _generation(**given: Any) -> OptionKeywords:
-    if "chat_template_kwargs" in given:
-        variables = parse_json(given["chat_template_kwargs"], "--chat-template-kwargs", error=InvalidOption)
-        given["chat_template_kwargs"] = variables
+    for keyword, (spelling, settings) in _GENERATION.items():
+        if keyword in given and settings.get("metavar") == "JSON":
+            given[keyword] = parse_json(given[keyword], spelling, error=InvalidOption)
     Options.from_keywords(given)
     return cast(OptionKeywords, given)
 
@@ -153,9 +159,14 @@ def _decoder(**given: Any) -> Decoder | None:
     return diffusion
 
 
+def take_decoder(keywords: dict[str, Any]) -> Decoder | None:
+    """Remove those that stand for the decoder's flags, such as `preset` and `best_of`, and build it."""
+    return _decoder(**{keyword: keywords.pop(keyword) for keyword in _DECODER if keyword in keywords})
+
+
 def check_decoder_suits(name: str, load: LoadOptions, decoder: Decoder | None, *, infills: bool = False) -> None:
     """Generation refuses this too, but only after the weights have been fetched and packed."""
-    if infills and not load.open(name).spec.sees_ahead:
+    if infills and not (source := load.open(name)).spec.sees_ahead and not has_markers(source.tokenizer()):
         raise InvalidOption(f"{name} cannot see the text after a gap; drop --suffix, or try demo-diffusion")
     if isinstance(decoder, Beam | Speculative) and load.open(name).spec.diffusion:
         raise InvalidOption(f"{name} is a diffusion model; drop --beams and --draft, or try --best-of")

@@ -12,9 +12,10 @@ from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
 from tilefill.model.options import Options, checked_tokens
-from tilefill.model.results import Cell, Chunk, Result, Simulated, Stats
+from tilefill.model.results import Cell, Chunk, Logprob, Result, Simulated, Stats
 from tilefill.model.services import RequestServices
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for
+from tilefill.text.reply import joined
 
 
 class Generation:
@@ -30,9 +31,10 @@ class Generation:
     ) -> None:
         """Nothing runs until the job is submitted. Only a `live` generation queues chunks."""
         self._runtime, self._request, self._live = runtime, request, live
-        self._transcript = services.transcript()
+        self._services, self._transcript = services, services.transcript()
         self._candidates: Sequence[Candidate] = ()
         self._chunks: deque[Chunk] = deque()
+        self._wants_logprobs, self._logprobs, self._streamed_logprobs = options.logprobs is not None, list[Logprob](), 0
         self._first_at: float | None = None
         self._simulated_first: float | None = None
         decoder = options.decoder or default_decoder(request.rules)
@@ -58,17 +60,35 @@ class Generation:
                 yield self._chunks.popleft()
         finally:
             engine.cancel(self.job)
-        streamed = len(self._transcript.pieces)
+        yield self._last_chunk()
+
+    def take(self) -> list[Chunk]:
+        """For a caller that drives the engine itself: the chunks so far. Stop at the one that has the result."""
+        finished = self.job.finished
+        return [self._chunks.popleft() for _ in range(len(self._chunks))] + ([self._last_chunk()] if finished else [])
+
+    def _last_chunk(self) -> Chunk:
+        streamed = len(self._transcript.parts)
         result = self.result()
-        yield Chunk("".join(self._transcript.pieces[streamed:]), result=result)
+        text, reasoning, calls = joined(self._transcript.parts[streamed:])
+        return Chunk(text, (), result, reasoning, calls, self._new_logprobs())
+
+    def _new_logprobs(self) -> tuple[Logprob, ...]:
+        if not self._wants_logprobs:
+            return ()
+        start, self._streamed_logprobs = self._streamed_logprobs, len(self._transcript.tokens)
+        return tuple(self._logprobs[start : self._streamed_logprobs])
 
     def result(self) -> Result:
         """Call once, after the job has finished."""
         job, backend = self.job, self._runtime.engine.backend
         if job.error:
             raise job.error
-        self._transcript.close()
-        tokens = self._transcript.tokens
+        transcript, grammar = self._transcript, self._request.grammar
+        transcript.close()
+        tokens = transcript.tokens
+        if grammar and not transcript.is_cut and not grammar.is_complete(tokens):
+            raise InvalidOption("this decoder left the grammar; give each query the tokens from request.allowed")
         total = self._last_at - self._started
         first = total if self._first_at is None else self._first_at - self._started
         stats = Stats(
@@ -89,7 +109,17 @@ class Generation:
             simulated=self._simulated(len(tokens)) if self._runtime.engine.price else None,
             source=self._runtime.time_source,
         )
-        return Result(self._transcript.text, tokens, self._transcript.finish_reason, stats, list(self._candidates))
+        reply = joined(transcript.parts)
+        return Result(
+            reply.text,
+            tokens,
+            transcript.finish_reason,
+            stats,
+            list(self._candidates),
+            self._services.reasoning(transcript) or None,
+            list(reply.calls),
+            self._logprobs[: len(tokens)],
+        )
 
     def _simulated(self, tokens: int) -> Simulated:
         total = self.job.simulated_seconds
@@ -102,10 +132,16 @@ class Generation:
         if self._first_at is None and len(emit.tokens):
             self._first_at, self._simulated_first = self._last_at, self.job.simulated_seconds
         self._candidates = emit.candidates or self._candidates
-        known = len(self._transcript.pieces)
+        if self._wants_logprobs:
+            if len(emit.answers) != len(emit.tokens):
+                raise InvalidOption("this decoder's Emit has no answers, so it reports no logprobs; drop logprobs")
+            self._logprobs += [Logprob.of(answer.token, answer.logprob, answer) for answer in emit.answers]
+        known = len(self._transcript.parts)
         wants_more = all(map(self._transcript.accept, checked_tokens(emit.tokens, self._runtime.spec.vocab)))
-        if self._live and ((text := "".join(self._transcript.pieces[known:])) or emit.canvas):
-            self._chunks.append(Chunk(text, self._cells(emit.canvas) if wants_more else ()))
+        if self._live and (any(new := joined(self._transcript.parts[known:])) or emit.canvas):
+            cells = self._cells(emit.canvas) if wants_more else ()
+            logprobs = self._new_logprobs() if any(new) else ()
+            self._chunks.append(Chunk(new.text, cells, None, new.reasoning, new.calls, logprobs))
         return wants_more
 
     def _cells(self, marks: Sequence[Mark]) -> tuple[Cell, ...]:

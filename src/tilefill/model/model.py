@@ -1,7 +1,8 @@
 """`load` and `Model`."""
 
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence, Sized
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self, Unpack
 
 import numpy as np
@@ -13,6 +14,7 @@ from tilefill.errors import ContextOverflow, InvalidOption, TilefillError
 from tilefill.loading.runtime import LoadOptions, Runtime, start
 from tilefill.loading.source import Name
 from tilefill.model.companions import Companions
+from tilefill.model.gaps import Files, gap
 from tilefill.model.generation import Generation
 from tilefill.model.options import (
     OptionKeywords,
@@ -20,15 +22,15 @@ from tilefill.model.options import (
     Prompt,
     checked_tokens,
     make_request,
-    opening_tokens,
     prompt_tokens,
-    suffix_tokens,
+    stop_tokens,
 )
 from tilefill.model.results import Chunk, Result
 from tilefill.model.services import RequestServices
 from tilefill.step import Answer, Query, pages_for
-
-_INFILL_TOKENS = 32
+from tilefill.text.matching import Lexicon
+from tilefill.text.reply import reply_form
+from tilefill.text.reply_grammar import reply_grammar
 
 
 def load(
@@ -56,6 +58,8 @@ class Model:
     def __init__(self, runtime: Runtime) -> None:
         self._open: Runtime | None = runtime
         self._companions: Companions | None = Companions(runtime)
+        mask = runtime.spec.diffusion.mask_token if runtime.spec.diffusion else None
+        self._lexicon: Lexicon | None = Lexicon(runtime.tokenizer, runtime.spec.vocab, stop_tokens(runtime), mask)
 
     def generate(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Result:
         """Answer a user's message, a list of chat messages, or a list of token ids."""
@@ -80,8 +84,8 @@ class Model:
         return self._generation(prompt, options, live=True).chunks()
 
     def infill(self, prefix: Prompt, suffix: str | Sequence[int], **options: Unpack[OptionKeywords]) -> Result:
-        """Write the `max_tokens` tokens between two texts, which are taken raw. Only diffusion models can."""
-        *_, last = self._infilling(prefix, suffix, options)
+        """Write the text between two others, which are taken raw. A diffusion model writes `max_tokens` tokens."""
+        *_, last = self._gap(prefix, suffix, options, live=False).chunks()
         assert last.result
         return last.result
 
@@ -110,7 +114,7 @@ class Model:
     def close(self) -> None:
         """End any requests, and release the weights, the KV memory and the threads."""
         runtime, self._open = self._open, None
-        self._companions = None
+        self._companions = self._lexicon = None
         if runtime:
             runtime.engine.close()
 
@@ -126,23 +130,26 @@ class Model:
             raise TilefillError("the model is closed; load it again")
         return self._open
 
-    def _infilling(
-        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any]
-    ) -> Generator[Chunk, None, None]:
+    def _gap(
+        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any], *, live: bool, files: Files = ()
+    ) -> Generation:
+        if keywords.get("json_schema") is not None or keywords.get("tools"):
+            raise InvalidOption("a JSON schema or tools shape a whole reply, not a gap; drop them, or the suffix")
+        prompt, after, defaults = gap(self._runtime, prefix, suffix, files)
         given = {name: value for name, value in keywords.items() if value is not None}
-        keywords = {"raw": isinstance(prefix, str), "max_tokens": _INFILL_TOKENS, **given}
-        if isinstance(prefix, Sized) and len(prefix) == 0:
-            prefix = opening_tokens(self._runtime)
-        return self._generation(prefix, keywords, suffix_tokens(self._runtime, suffix), live=True).chunks()
+        return self._generation(prompt, defaults | given, after, live=live)
 
     def _generation(
         self, prompt: Prompt, keywords: Mapping[str, Any], suffix: Sequence[int] = (), *, live: bool
     ) -> Generation:
         started, runtime, options = time.perf_counter(), self._runtime, Options.from_keywords(keywords)
         request = make_request(runtime, prompt_tokens(runtime, prompt, options), options, suffix)
-        assert self._companions
-        ending = options.stop, request.stop_tokens, request.max_tokens
-        services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *ending)
+        assert self._companions and self._lexicon
+        form = reply_form(runtime.tokenizer, request.prompt, request.seed, options.schema, options.toolbox)
+        if form.has_grammar:
+            request = replace(request, grammar=self._lexicon.grammar(reply_grammar(form)))
+        reading = options.stop, request.stop_tokens, request.max_tokens, form, options.takes_reply_apart
+        services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *reading)
         return Generation(runtime, request, options, services, started, live=live)
 
     def _await(self, generation: Generation) -> Result:

@@ -11,6 +11,7 @@ from support import DATA, FIXTURES, needs_data
 import tilefill
 from tilefill import BestOfN, InvalidOption
 from tilefill.step import Emit
+from tilefill.text.tools import toolbox
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "}</tool_call>歪"]}}, "required": ["city"]}
 TOOLS = [
@@ -276,3 +277,11 @@ def history(made):
 def test_refusals(models, prompt, options, reason):
     with pytest.raises(InvalidOption, match=reason):
         models["tagged"].stream(prompt, **options)
+
+
+def test_only_a_strict_tool_must_be_wholly_enforceable():
+    properties = {"paths": {"type": "array", "uniqueItems": True, "items": {"type": "string", "format": "path"}}}
+    function = {"name": "f", "parameters": {"properties": properties}}
+    assert toolbox([{"type": "function", "function": function}], "auto", parallel=False).rules.keys() == {"f"}
+    with pytest.raises(tilefill.InvalidOption, match="cannot be enforced"):
+        toolbox([{"type": "function", "function": function | {"strict": True}}], "auto", parallel=False)

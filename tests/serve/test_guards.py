@@ -138,6 +138,24 @@ def test_the_queue_is_bounded_and_leaving_frees_everything(server, stream):
     assert server.post(COMPLETE, prompt="a").status_code == 200
 
 
+def test_a_large_request_leaves_room_for_others(server):
+    with opened(server, json.dumps({"prompt": [[1]] * 200}).encode()):
+        server.wait_for("tilefill_requests_running", 1)
+        assert server.post(COMPLETE, prompt="a").status_code == 200
+    server.wait_for("tilefill_kv_pages_used", 0)
+
+
+def test_a_second_ctrl_c_ends_the_requests_cleanly(tmp_path):
+    with scripted(tmp_path) as server, endless(server) as whole, endless(server, stream=True):
+        server.wait_for("tilefill_requests_running", 2)
+        server.process.send_signal(signal.SIGINT)
+        with pytest.raises(subprocess.TimeoutExpired):
+            server.process.wait(0.5)
+        server.process.send_signal(signal.SIGINT)
+        assert (server.process.wait(60), whole.recv(12)) == (130, b"HTTP/1.1 503")
+    assert "Traceback" not in server.log.read_text()
+
+
 def test_a_failing_request_fails_alone_and_nothing_private_is_logged(server):
     with endless(server):
         server.wait_for("tilefill_requests_running", 1)

@@ -56,6 +56,7 @@ def test_n(client):
     assert (streamed, len(set(texts)) > 1) == (texts, True)
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_logprobs(client):
     (choice,) = client.chat.completions.create(**QUESTION, logprobs=True, top_logprobs=3).choices
     assert b"".join(bytes(each.bytes) for each in choice.logprobs.content).decode() == choice.message.content

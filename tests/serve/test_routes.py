@@ -128,7 +128,13 @@ def test_gaps_are_filled_as_in_python(llada):
     assert (
         llada.post(COMPLETE, prompt="the cat", suffix=" the mat", max_tokens=6).json()["choices"][0]["text"] == wanted
     )
-    editor = {"input_prefix": "the ", "prompt": "cat", "input_suffix": " the mat", "samplers": ["top_k", "infill"]}
+    editor = {
+        "input_prefix": "the ",
+        "prompt": "cat",
+        "input_suffix": " the mat",
+        "samplers": ["top_k", "infill"],
+        "n_cmpl": 1,
+    }
     fields = ["content", "timings/prompt_n"]
     assert llada.post("/infill", n_predict=6, response_fields=fields, **editor).json() == dict(
         zip(fields, (wanted, result.stats.prompt_tokens), strict=True)
@@ -140,11 +146,33 @@ def test_gaps_are_filled_as_in_python(llada):
 
 @pytest.mark.parametrize(
     ("limits", "start", "kept"),
-    [({}, 0, None), ({"n_indent": 4}, 0, "a\n    b\n\n"), ({"n_indent": 2}, 0, None), ({"t_max_predict_ms": 500}, 3, "a\n    b\n"), ({"t_max_predict_ms": 1500}, 0, None)],
+    [
+        ({}, 0, None),
+        ({"n_indent": 4}, 0, "a\n    b\n\n"),
+        ({"n_indent": 2}, 0, None),
+        ({"t_max_predict_ms": 500}, 3, "a\n    b\n"),
+        ({"t_max_predict_ms": 1500}, 0, None),
+    ],
 )
 def test_an_editors_limits_cut_at_a_line(limits, start, kept):
     text = "a\n    b\n\n  c"
     assert InfillRequest(**limits).ending(text, start, seconds=1) == (kept and len(kept))
+
+
+def test_an_editors_context_is_text_and_is_dropped_to_fit(llada):
+    editor = {"input_prefix": "<|mask|>", "n_predict": 4, "ignore_eos": True}
+    plain = llada.post("/infill", **editor).json()
+    assert plain["tokens_evaluated"] == len(local("llada").tokenize("<|mask|>", add_special=True))
+    crowded = llada.post("/infill", input_extra=[{"text": "q" * 100}] * 8, **editor).json()
+    assert (plain["truncated"], crowded["truncated"], crowded["tokens_evaluated"] > 100) == (False, True, True)
+    assert llada.post("/infill", stop=plain["content"][0], **editor).json()["stop_type"] == "word"
+    refused(llada.post("/infill", input_prefix="q" * 300))
+
+
+def test_best_of_passes_over_an_empty_answer(llama):
+    options = {"prompt": "hello", "max_tokens": 6, "seed": 1, "temperature": 1, "logit_bias": {"282": 12}}
+    assert "" in [choice["text"] for choice in llama.post(COMPLETE, n=8, **options).json()["choices"]]
+    assert llama.post(COMPLETE, best_of=8, **options).json()["choices"][0]["text"]
 
 
 def test_the_canvas_streams_only_when_asked_for(llada):
@@ -172,6 +200,7 @@ def test_overflow_gives_both_counts(llama):
     error = refused(llama.post(COMPLETE, prompt=[5] * 300, stream=True))
     assert error["code"] == "context_length_exceeded"
     assert "300" in error["message"] and "256" in error["message"]
+    assert "at least" in refused(llama.post(COMPLETE, prompt="a" * 10**6))["message"]
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
+from tilefill.text.stream import TextStream
 from tilefill.text.tokenizer import Tokenizer
 
 RECORDED = Path(__file__).parent / "recorded"
@@ -55,3 +56,9 @@ def test_other_files_are_refused(tmp_path, model, refusal, cause):
 def test_damage_never_crashes(tmp_path_factory, start, dropped, inserted):
     with contextlib.suppress(TilefillError):
         opened(tmp_path_factory.mktemp("damaged"), MODEL[:start] + inserted + MODEL[start + dropped :]).encode("a 歪")
+
+
+@pytest.mark.parametrize(("continues", "text"), [(False, "the"), (True, " the")])
+def test_a_continuation_keeps_its_leading_space(tmp_path, continues, text):
+    tokenizer = opened(tmp_path)
+    assert "".join(map(TextStream(tokenizer, continues=continues).push, tokenizer.encode("the"))) == text

@@ -22,16 +22,18 @@ class Gap(NamedTuple):
     """For generation options."""
 
 
-def gap(runtime: Runtime, prefix: Prompt, suffix: str | Sequence[int], files: Files = ()) -> Gap:
+def gap(runtime: Runtime, prefix: Prompt, suffix: str | Sequence[int], files: Files | None = None) -> Gap:
+    """With `files`, even none, the texts are an editor's, in which the spelling of a control token is only text."""
     tokenizer, spec = runtime.tokenizer, runtime.spec
     if not spec.sees_ahead:
-        return Gap(_fill_in_the_middle(runtime, prefix, suffix, files), (), {})
-    if files:
-        prefix = "".join(f"{text}\n\n" for _, text in files) + str(prefix)
+        return Gap(_fill_in_the_middle(runtime, prefix, suffix, files or ()), (), {"raw": True})
+    is_raw = isinstance(prefix, str)
+    if files is not None:
+        prefix = tokenizer.encode("".join(f"{text}\n\n" for _, text in files) + str(prefix), add_special=True)
     if isinstance(prefix, Sized) and len(prefix) == 0:  # what stands before a document
         prefix = [*spec.stop_tokens[:1]] if tokenizer.bos_token is None else [tokenizer.bos_token]
-    after = tokenizer.encode(suffix, parse_special=True) if isinstance(suffix, str) else suffix
-    defaults = {"raw": isinstance(prefix, str), "max_tokens": _DIFFUSION_TOKENS}
+    after = tokenizer.encode(suffix, parse_special=files is None) if isinstance(suffix, str) else suffix
+    defaults = {"raw": is_raw, "max_tokens": _DIFFUSION_TOKENS}
     return Gap(prefix, checked_tokens(after, spec.vocab), defaults)
 
 

@@ -62,6 +62,10 @@ class Generation:
             engine.cancel(self.job)
         yield self._last_chunk()
 
+    @property
+    def met_stop_string(self) -> bool:
+        return self._transcript.met_stop_string
+
     def take(self) -> list[Chunk]:
         """For a caller that drives the engine itself: the chunks so far. Stop at the one that has the result."""
         finished = self.job.finished

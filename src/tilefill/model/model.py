@@ -131,7 +131,13 @@ class Model:
         return self._open
 
     def _gap(
-        self, prefix: Prompt, suffix: str | Sequence[int], keywords: Mapping[str, Any], *, live: bool, files: Files = ()
+        self,
+        prefix: Prompt,
+        suffix: str | Sequence[int],
+        keywords: Mapping[str, Any],
+        *,
+        live: bool,
+        files: Files | None = None,
     ) -> Generation:
         if keywords.get("json_schema") is not None or keywords.get("tools"):
             raise InvalidOption("a JSON schema or tools shape a whole reply, not a gap; drop them, or the suffix")

@@ -23,6 +23,8 @@ from tilefill.text.tools import Toolbox, toolbox
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_PROMPT_BYTES = 16 << 20
 MAX_LOGPROBS = 20
+_COUNTED_CHARACTERS = 1 << 18
+"""A shorter prompt is tokenized even if it cannot fit, so that its refusal has the exact count."""
 # The native head multiplies by 1 / temperature in float32; below this, sampling is greedy in all but name.
 _COLDEST = 1e-4
 _USEFUL_TOKENS = 256
@@ -153,8 +155,7 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
         variables = {"enable_thinking": False, **variables}
     if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
         raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
-    if runtime.options.memory_budget is not None:
-        _refuse_by_size(runtime, prompt)
+    _refuse_by_size(runtime, prompt)
     if isinstance(prompt, str) and options.raw:
         tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
     elif isinstance(prompt, str):
@@ -195,18 +196,15 @@ def _affordable_tokens(runtime: Runtime, given: int, wanted: int, options: Optio
 
 
 def _refuse_by_size(runtime: Runtime, prompt: Prompt) -> None:
-    """Tokenizing takes many times a text's size, which a memory budget does not allow for."""
+    """Tokenizing takes many times a text's size, and seconds for each megabyte."""
     parts = [prompt] if isinstance(prompt, str) or not _is_list(prompt) else prompt
     size = sum(len(str(part.get("content") if isinstance(part, Mapping) else part)) for part in parts)
-    if size > runtime.context * runtime.tokenizer.longest_token:
+    least = size // runtime.tokenizer.longest_token
+    if least > runtime.context and (size > _COUNTED_CHARACTERS or runtime.options.memory_budget is not None):
         raise ContextOverflow(
-            f"the prompt's {size} characters cannot fit the context of {runtime.context}; shorten it or raise context"
+            f"the prompt's {size} characters, at least {least} tokens, cannot fit the context of {runtime.context}; "
+            "shorten it or raise context"
         )
-
-
-def stop_tokens(runtime: Runtime) -> frozenset[int]:
-    listed = (*runtime.spec.stop_tokens, *runtime.tokenizer.end_tokens)
-    return frozenset(token for token in listed if token < runtime.spec.vocab)
 
 
 def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:

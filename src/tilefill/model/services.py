@@ -42,7 +42,7 @@ class RequestServices:
 
     def transcript(self) -> Transcript:
         form = self.form if self.apart else None
-        return Transcript(self.tokenizer, self.stop, self.stop_tokens, self.max_tokens, form)
+        return Transcript(self.tokenizer, self.stop, self.stop_tokens, self.max_tokens, form, continues=self.raw)
 
     def reasoning(self, transcript: Transcript) -> str:
         """Also when it has been left in the text."""

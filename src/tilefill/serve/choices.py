@@ -1,11 +1,14 @@
 """A request's `n` and `best_of` as answers to generate, and what OpenAI's two routes report of them alike."""
 
+import math
 import secrets
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
+from tilefill.decoding.search.beam import Beam
 from tilefill.decoding.search.best_of import MAX_CANDIDATES
 from tilefill.model.generation import Generation
 from tilefill.model.results import Chunk, Result, Stats
@@ -29,6 +32,8 @@ def generations(
     def keywords(choice: int) -> dict[str, Any]:
         own = body.keywords(choice) | options
         own["decoder"] = own["decoder"] or service.decoder
+        if made > 1 and isinstance(own["decoder"], Beam):
+            raise unsupported("n", "beams give one answer, with its candidates; drop n and best_of, or the decoder")
         if made > 1 and made * getattr(own["decoder"], "_answers", 1) > MAX_CANDIDATES:
             raise unsupported("n", f"with this decoder, n makes over {MAX_CANDIDATES} candidates; lower it")
         return own
@@ -37,10 +42,10 @@ def generations(
 
 
 def best(results: Sequence[Result], count: int) -> Sequence[Result]:
-    """By log-probability for each token, as OpenAI ranks `best_of`."""
+    """By log-probability for each token, as OpenAI ranks `best_of`. An empty answer comes last."""
 
     def doubt(result: Result) -> float:
-        return -sum(each.logprob for each in result.logprobs) / max(len(result.logprobs), 1)
+        return -fmean(each.logprob for each in result.logprobs) if result.logprobs else math.inf
 
     return results if len(results) == count else sorted(results, key=doubt)[:count]
 
@@ -85,7 +90,7 @@ def timings(stats: Stats) -> dict[str, Any]:
 def searched(result: Result) -> dict[str, Any]:
     listed = [
         {name: value for name, value in asdict(candidate).items() if name != "tokens"}
-        | ({} if abs(candidate.score) < float("inf") else {"score": None})
+        | ({} if math.isfinite(candidate.score) else {"score": None})
         for candidate in result.candidates
     ]
     return {"candidates": listed} if listed else {}

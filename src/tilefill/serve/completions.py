@@ -68,7 +68,7 @@ class _Prompt:
 def _prepare(service: Service, body: CompletionRequest, prompt: str | list[int]) -> _Prompt:
     model, runtime, limit = service.model, service.runtime, body.token_limit(_DEFAULT_TOKENS)
     tokens = [] if body.suffix else prompt_tokens(runtime, prompt, Options(raw=True))
-    options = {"max_tokens": limit} | ({} if body.logprobs is None else {"logprobs": body.logprobs})
+    options = {"max_tokens": limit, "raw": True} | ({} if body.logprobs is None else {"logprobs": body.logprobs})
 
     def begin(keywords: dict[str, Any]) -> Generation:
         if body.suffix:
@@ -133,7 +133,7 @@ class _Writer:
                 continue
             index, result = number * self._count + prompt.answers.index(cast(Generation, task)), news.result
             choice = self._choice(index, news.text, news.logprobs, offsets[index]) | choices.canvas(self._body, news)
-            offsets[index] += len(news.text)
+            offsets[index] += logprobs.characters(self._tokenizer, news.logprobs)
             if result:
                 choice |= {"finish_reason": result.finish_reason} | choices.searched(result)
                 yield envelope | {"choices": [choice], "timings": choices.timings(result.stats)}

@@ -101,6 +101,14 @@ class Connection:
         tasks = asyncio.create_task(answer()), asyncio.create_task(departure())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError:  # the server will not wait for this request
+            tasks[0].cancel()
+            if has_begun:
+                await send({"type": "http.response.body"})
+            else:
+                await Refusal(503, "the server was stopped; send the request again later").response()(
+                    scope, receive, send
+                )
         finally:
             for task in tasks:
                 task.cancel()

@@ -43,7 +43,7 @@ class DiffusionChoice(_Choice):
     threshold: float | None = None
     visible: float | None = None
     revision: bool | None = None
-    refresh: Count | None = None
+    refresh: Count | bool | None = None
     cache: Cache | None = None
     order: Order | None = None
     quota: Count | None = None

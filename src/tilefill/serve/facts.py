@@ -28,6 +28,7 @@ class DetokenizeRequest(Strict):
 
 
 @router.get("/health", summary="Whether the server is up")
+@router.head("/health", include_in_schema=False)
 @router.get("/v1/health", include_in_schema=False)
 async def health() -> dict[str, str]:
     return {"status": "ok"}

@@ -1,6 +1,6 @@
 """The fields that every route for generation shares, and what becomes of those that tilefill lacks."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
@@ -10,18 +10,26 @@ from tilefill.serve.refusals import unsupported
 
 _HARMLESS = (
     *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-    *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "id_slot", "n_cache_reuse", "keep_alive"),
+    *(
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "cache_prompt",
+        "id_slot",
+        "n_cache_reuse",
+        "keep_alive",
+    ),
     *("timings_per_token", "return_progress", "t_max_prompt_ms"),
 )
 """They cannot change an answer."""
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     **dict.fromkeys(("frequency_penalty", "presence_penalty", "mirostat", "dynatemp_range", "min_tokens"), (0,)),
     **dict.fromkeys(("dry_multiplier", "xtc_probability", "n_probs", "min_keep", "n_keep", "top_a"), (0,)),
-    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+    **dict.fromkeys(("typical_p", "tfs_z", "length_penalty", "n_cmpl"), (1,)),
     **dict.fromkeys(("functions", "lora", "stop_token_ids"), ([],)),
     "top_n_sigma": (-1,),
     "repeat_last_n": (-1,),
-    "use_beam_search": (False,),
+    **dict.fromkeys(("use_beam_search", "echo"), (False,)),
     "grammar": ("",),
     "function_call": ("none",),
     "modalities": (["text"],),
@@ -30,7 +38,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 
 Limit = Annotated[int, Field(ge=-1, le=1 << 31, description="-1 for none")]
-Stop = Annotated[str, StringConstraints(min_length=1, max_length=1024)]
+Stop = Annotated[str, StringConstraints(max_length=1024)]
 
 
 class Strict(BaseModel):
@@ -40,6 +48,7 @@ class Strict(BaseModel):
 class StreamOptions(Strict):
     include_usage: bool | None = None
     include_obfuscation: bool | None = None
+    continuous_usage_stats: Literal[False] | None = None
     include_canvas: bool | None = Field(None, description="Each chunk shows the positions that are still open")
 
 
@@ -77,7 +86,8 @@ class Sampled(Strict):
     def keywords(self, choice: int = 0) -> dict[str, Any]:
         """The options of `Model.generate`."""
         return {
-            **{name: getattr(self, name) for name in ("temperature", "top_p", "min_p", "stop", "ignore_eos")},
+            **{name: getattr(self, name) for name in ("temperature", "top_p", "min_p", "ignore_eos")},
+            "stop": list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop or ())),
             "top_k": max(self.top_k or 0, 0),
             "repetition_penalty": self.one_of("repetition_penalty", "repeat_penalty"),
             "seed": None if self.seed in (None, -1) else ((self.seed or 0) + choice) % (1 << 64),

@@ -9,6 +9,8 @@ from fastapi import APIRouter
 from pydantic import ConfigDict, Field
 from starlette.responses import Response
 
+from tilefill.errors import ContextOverflow
+from tilefill.model.generation import Generation
 from tilefill.model.results import Chunk
 from tilefill.serve import choices
 from tilefill.serve.fields import Limit, Sampled, Strict
@@ -59,36 +61,47 @@ async def infill(body: InfillRequest, place: APlace) -> Response:
     if body.samplers is not None and body.temperature:
         raise unsupported("samplers", "the samplers' order is fixed; drop samplers, or the temperature")
 
+    extra = [(snippet.filename, snippet.text) for snippet in body.input_extra or ()]
+    offered, answers = len(extra), list[Generation]()
+
     def prepare() -> list[list[Task]]:
         keywords = body.keywords() | {"max_tokens": None if limit == -1 else limit}
         keywords["decoder"] = keywords["decoder"] or service.decoder
-        extra = [(snippet.filename, snippet.text) for snippet in body.input_extra or ()]
-        prefix = body.input_prefix + body.prompt
-        # Editors ask for no tokens to warm a cache.
-        return [[service.model._gap(prefix, body.input_suffix, keywords, live=True, files=extra)]] if limit != 0 else []
+        while limit != 0 and not answers:  # editors ask for no tokens to warm a cache
+            try:
+                prefix, suffix = body.input_prefix + body.prompt, body.input_suffix
+                answers.append(service.model._gap(prefix, suffix, keywords, live=True, files=extra))
+            except ContextOverflow:
+                if not extra:
+                    raise
+                del extra[: (len(extra) + 1) // 2]  # the oldest come first
+        return [[*answers]]
 
-    pieces = _pieces(body, service.name, await place.start(prepare))
+    events = await place.start(prepare)
+    last = {"stop": True, "stop_type": "limit", "truncated": len(extra) < offered, "model": service.name}
+    pieces = _pieces(body, answers, events, last)
     if body.stream:
         return event_stream(pieces, ending="")
     whole = [piece async for piece in pieces]
     return Json(body.selected(whole[-1] | {"content": "".join(piece["content"] for piece in whole)}))
 
 
-async def _pieces(body: InfillRequest, model: str, events: AsyncIterator[Event]) -> AsyncIterator[dict[str, Any]]:
-    text, first_at = "", None
-    last: dict[str, Any] = {"content": "", "stop": True, "stop_type": "limit", "truncated": False, "model": model}
+async def _pieces(
+    body: InfillRequest, answers: list[Generation], events: AsyncIterator[Event], last: dict[str, Any]
+) -> AsyncIterator[dict[str, Any]]:
+    text, first_at, is_cut = "", None, False
     async for _, chunk in events:
         assert isinstance(chunk, Chunk)
-        start, text, first_at = len(text), text + chunk.text, first_at or time.monotonic()
-        end = body.ending(text, start, time.monotonic() - first_at)
+        if chunk.text and not is_cut:
+            start, text, first_at = len(text), text + chunk.text, first_at or time.monotonic()
+            end = body.ending(text, start, time.monotonic() - first_at)
+            if is_cut := end is not None:
+                answers[0].job.cancelled = True  # its result still comes, with the counts so far
+            yield {"content": text[start:end], "stop": False}
         if result := chunk.result:
+            if result.finish_reason == "stop" and not is_cut:
+                last["stop_type"] = "word" if answers[0].met_stop_string else "eos"
             stats = result.stats
-            last["stop_type"] = "eos" if result.finish_reason == "stop" and end is None else "limit"
             last |= {"tokens_predicted": stats.output_tokens, "tokens_evaluated": stats.prompt_tokens}
             last |= {"tokens_cached": stats.cached_tokens, "timings": choices.timings(stats)}
-        if result or end is not None:
-            last["content"] = text[start:end]
-            break
-        if chunk.text:
-            yield {"content": chunk.text, "stop": False}
-    yield last
+    yield last | {"content": ""}

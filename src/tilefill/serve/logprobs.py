@@ -33,7 +33,7 @@ def for_completion(tokenizer: Tokenizer, logprobs: Iterable[Logprob | int], offs
     """A bare token is a prompt's first, which nothing predicts."""
     columns: dict[str, list[Any]] = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
     for each in logprobs:
-        text, data = _spelling(tokenizer, each if isinstance(each, int) else each.token)
+        text, _ = _spelling(tokenizer, each if isinstance(each, int) else each.token)
         logprob = top = None
         if isinstance(each, Logprob):
             # The token is listed with this very number: lm-eval compares the two to tell whether it was the best.
@@ -41,5 +41,12 @@ def for_completion(tokenizer: Tokenizer, logprobs: Iterable[Logprob | int], offs
             top = {_spelling(tokenizer, token)[0]: max(value, _LOWEST) for token, value in each.top} | {text: logprob}
         for column, value in zip(columns.values(), (text, logprob, top, offset), strict=True):
             column.append(value)
-        offset += sum(byte & 0xC0 != 0x80 for byte in data)
+        offset += characters(tokenizer, [each])
     return columns
+
+
+def characters(tokenizer: Tokenizer, logprobs: Iterable[Logprob | int]) -> int:
+    tokens = (each if isinstance(each, int) else each.token for each in logprobs)
+    return sum(
+        byte & 0xC0 != 0x80 for token in tokens for byte in tokenizer.token_bytes(token, skip_special=True) or b""
+    )

@@ -72,7 +72,7 @@ def _invalid(error: RequestValidationError) -> Refusal:
     problem = max(error.errors(), key=lambda each: len(each["loc"]))
     if problem["type"] == "json_invalid":
         return Refusal(400, f"the body is not valid JSON ({problem['ctx']['error']}); correct it")
-    path = [str(part)[:40] for part in problem["loc"][1:] if "[" not in str(part)]
+    path = [str(part)[:40] for part in problem["loc"][1:] if not {"[", "-"} & set(str(part))]  # a union's members
     if not path:
         return Refusal(400, "the body must be a JSON object; see /openapi.json")
     return Refusal(400, f"{'.'.join(path)}: {problem['msg']:.200}; see /openapi.json", param=path[0])

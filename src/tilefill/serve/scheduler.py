@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 
-from tilefill.engine.engine import Engine
+from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine
 from tilefill.model.generation import Generation
 from tilefill.model.reading import Reading
 from tilefill.model.results import Chunk, Logprob
@@ -39,8 +39,12 @@ class Ticket:
             for event in batch:
                 yield event
 
-    def feed(self, engine: Engine) -> None:
+    def feed(self, engine: Engine, most_jobs: int) -> None:
+        """A large request goes in by parts, so that the engine keeps places and pages for others."""
         for task, leader in self._unsent.copy():
+            pages = sum(each.job.pages for each in (task, *self._running))
+            if len(self._running) == most_jobs or (self._running and pages > engine.pool.capacity // 2):
+                return
             if leader is None or leader.job.has_started or leader.job.finished:
                 self._unsent.remove((task, leader))
                 self._running.append(task)
@@ -110,7 +114,7 @@ class Scheduler:
         while self._admit():
             try:
                 for ticket in self.running:
-                    ticket.feed(self._engine)
+                    ticket.feed(self._engine, MAX_ACTIVE_JOBS // self._parallel)
                 self._engine.advance()
                 self.passes += 1
             except Exception as error:  # the engine keeps each request's failures to it, so this one is nobody's

@@ -21,7 +21,7 @@ def _checked_message(message: object, name: str) -> dict[str, Any]:
     role, content = message.get("role"), message.get("content")
     if not isinstance(role, str) or not role:
         raise InvalidOption(f'{name} has no role; set "role" to "system", "user", "assistant" or "tool"')
-    if content is None and message.get("tool_calls"):
+    if content is None and (message.get("tool_calls") or (role == "assistant" and "content" in message)):
         content = ""
     elif isinstance(content, list | tuple):
         content = "".join(_part_text(part, name) for part in content)

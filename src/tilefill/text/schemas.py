@@ -38,14 +38,14 @@ def plain_json(value: object, name: str, most_kib: int) -> Any:
     return parse_json(text, name, error=InvalidOption)
 
 
-def schema_rule(schema: object, name: str, *, one_line: bool = False) -> str:
+def schema_rule(schema: object, name: str, *, one_line: bool = False, lenient: bool = False) -> str:
     """Needs no model, so a schema is refused before one loads."""
     if not isinstance(schema, Mapping):
         raise InvalidOption(f'{name} is {schema!r:.40}; give a JSON schema, such as {{"type": "object"}}')
     plain = plain_json(dict(schema), name, _MAX_SCHEMA_KIB)
     _check_limits(plain, name)
     # A schema's own x-guidance could switch checks off.
-    rule = "%json " + json.dumps(plain | {"x-guidance": _ONE_LINE if one_line else _INDENTED})
+    rule = "%json " + json.dumps(plain | {"x-guidance": (_ONE_LINE if one_line else _INDENTED) | {"lenient": lenient}})
     allowed_tokens(new_matcher(_byte_vocabulary(), f"start: {rule}"), name)
     return rule
 

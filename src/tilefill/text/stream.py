@@ -11,14 +11,17 @@ from tilefill.text.tokenizer import Tokenizer
 class TextStream:
     """The pieces join to `decode(ids, skip_special=True)`, cut before the earliest stop string in it."""
 
-    def __init__(self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = ()) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = (), continues: bool = False
+    ) -> None:
+        """Text that `continues` another keeps the leading space that SentencePiece would drop."""
         """The control tokens in `shown` are spelt out instead of skipped."""
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise InvalidOption("a stop string is empty or is not text; pass a list of non-empty strings")
         self._tokenizer, self._shown = tokenizer, shown
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._first = True
+        self._first = not continues
         self._held = ""  # decoded, but possibly the start of a stop string
         self._delivered = 0  # characters
         self._token_starts: list[int] = []  # in characters

@@ -42,7 +42,11 @@ def toolbox(tools: object, choice: object, parallel: bool) -> Toolbox | None:
     if choice not in ("auto", "required"):
         name = _chosen(choice, schemas)
         schemas, parallel = {name: schemas[name]}, False
-    rules = {name: schema_rule(schema, f"the parameters of {name}", one_line=True) for name, schema in schemas.items()}
+    strict = {tool["function"]["name"] for tool in listed if tool["function"].get("strict")}
+    rules = {
+        name: schema_rule(schema, f"the parameters of {name}", one_line=True, lenient=name not in strict)
+        for name, schema in schemas.items()
+    }
     return Toolbox(listed, rules, choice != "auto", parallel)
 
 

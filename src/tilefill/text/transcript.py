@@ -13,10 +13,16 @@ from tilefill.text.tokenizer import Tokenizer
 
 class Transcript:
     def __init__(
-        self, tokenizer: Tokenizer, stop: Sequence[str], stop_tokens: Container[int], limit: int, form: ReplyForm | None
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str],
+        stop_tokens: Container[int],
+        limit: int,
+        form: ReplyForm | None,
+        continues: bool = False,
     ) -> None:
         """Without a `form`, all that the model writes is text."""
-        self._stream = TextStream(tokenizer, stop, set(form.control.values()) if form else ())
+        self._stream = TextStream(tokenizer, stop, set(form.control.values()) if form else (), continues)
         self._stop_tokens, self._limit = stop_tokens, limit
         self._form, self._reader = form, ReplyReader(form) if form else None
         self._pieces: list[str] = []
@@ -42,6 +48,10 @@ class Transcript:
     def is_cut(self) -> bool:
         """By the limit or by a stop string."""
         return len(self.accepted) >= self._limit or self._stream.stopped
+
+    @property
+    def met_stop_string(self) -> bool:
+        return self._stream.stopped
 
     @property
     def written(self) -> str:

@@ -207,6 +207,11 @@ def _refuse_by_size(runtime: Runtime, prompt: Prompt) -> None:
         )
 
 
+def stop_tokens(runtime: Runtime) -> frozenset[int]:
+    listed = (*runtime.spec.stop_tokens, *runtime.tokenizer.end_tokens)
+    return frozenset(token for token in listed if token < runtime.spec.vocab)
+
+
 def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
     spec, rules = runtime.spec, runtime.spec.diffusion
     spec.require_language_model()

@@ -14,8 +14,10 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, stop: Sequence[str] = (), shown: Container[int] = (), continues: bool = False
     ) -> None:
-        """Text that `continues` another keeps the leading space that SentencePiece would drop."""
-        """The control tokens in `shown` are spelt out instead of skipped."""
+        """The control tokens in `shown` are spelt out instead of skipped.
+
+        Text that `continues` another keeps the leading space that SentencePiece would drop.
+        """
         self._stops = (stop,) if isinstance(stop, str) else tuple(stop)
         if not all(isinstance(text, str) and text for text in self._stops):
             raise InvalidOption("a stop string is empty or is not text; pass a list of non-empty strings")

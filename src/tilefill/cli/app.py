@@ -3,11 +3,11 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from importlib import import_module
 
 import click
 
-from tilefill.cli.interrupts import INTERRUPTED, nothing_to_clean_up
+from tilefill.cli.interrupts import INTERRUPTED
+from tilefill.cli.on_demand import on_demand
 from tilefill.cli.output import print_refusal
 from tilefill.errors import (
     ContextOverflow,
@@ -20,22 +20,9 @@ from tilefill.errors import (
 from tilefill.progress import notice
 
 COMMANDS = ("run", "serve", "bench", "eval", "pack", "compile", "adapt", "pull", "list", "rm", "info", "devices", "sim")
-"""Each is a module of this package that exports `command`."""
 
 _FAILED, _BAD_INPUT = 1, 2
 _INPUT_ERRORS = (InvalidOption, ContextOverflow, ModelNotFound, UnsupportedModel, CorruptFile)
-
-
-class _OnDemand(click.Group):
-    def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command:
-        if cmd_name not in COMMANDS:
-            raise InvalidOption(f"{cmd_name!r:.40} is not a command; choose {', '.join(COMMANDS)}")
-        with nothing_to_clean_up():
-            command: click.Command = import_module(f"tilefill.cli.{cmd_name}").command
-        return command
 
 
 def _print_version(context: click.Context, _option: click.Parameter, wanted: bool) -> None:
@@ -50,7 +37,11 @@ def _print_version(context: click.Context, _option: click.Parameter, wanted: boo
     context.exit()
 
 
-@click.group(cls=_OnDemand, no_args_is_help=False, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=on_demand("tilefill.cli", COMMANDS, "command"),
+    no_args_is_help=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.option("--version", is_flag=True, expose_value=False, callback=_print_version, help="Show the version and exit.")
 def app() -> None:
     """Run diffusion and left-to-right language models on this device.

@@ -1,11 +1,8 @@
 """`tilefill sim`: a module for each hardware model, imported on demand."""
 
-from importlib import import_module
-
 import click
 
 from tilefill.cli.on_demand import on_demand
-from tilefill.errors import InvalidOption
 
 MODELS = ("phone", "sampler", "pim")
 

@@ -43,7 +43,8 @@ def test_diffusion_on_both_paths(monkeypatch, tmp_path):
     npu = tilefill.load("demo-diffusion", device="hexagon", context=128)
     npu._runtime.cost.save(tmp_path / "npu.json")
     cpu = tilefill.load("demo-diffusion", device="cpu", context=128, cost_profile=tmp_path / "npu.json")
-    options = {"prompt": "Sort these numbers: 7, 9, 6, 8, 1, 0, 3", "max_tokens": 32}
+    # The model doubts some of this answer's tokens, which gives the sparse path something to check.
+    options = {"prompt": "Sort these numbers: 9, 6, 4, 1", "max_tokens": 24}
     wanted = cpu.generate(**options)
     beside, run = [], CpuBackend.run
     monkeypatch.setattr(CpuBackend, "run", lambda self, batch: beside.append(len(batch.tokens)) or run(self, batch))

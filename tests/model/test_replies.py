@@ -261,7 +261,7 @@ def history(made):
         ("Hi", {"tools": function() * 2}, "two tools"),
         ("Hi", {"tools": function(description=1)}, "not text"),
         ("Hi", {"tools": function(parameters={"type": "array"})}, "not an object"),
-        ("Hi", {"tools": function(parameters={"not": {}})}, "parameters of f cannot be enforced"),
+        ("Hi", {"tools": function(parameters={"not": {}}, strict=True)}, "parameters of f cannot be enforced"),
         ("Hi", {"tools": TOOLS, "tool_choice": function()[0]}, "weather, weather_now"),
         ("Hi", {"tool_choice": "required"}, "no tools"),
         ("Hi", {"tools": TOOLS, "parallel_tool_calls": 0}, "True or False"),

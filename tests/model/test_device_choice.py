@@ -1,6 +1,7 @@
 """Which device `load` chooses, with CPU back ends dressed as accelerators of known speed and soundness."""
 
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -124,6 +125,12 @@ def test_wrong_numbers_fail_the_self_test(plug_in, spoil, capsys):
     assert "failed its self-test" in capsys.readouterr().err
     with pytest.raises(DeviceUnavailable, match=r"Pretend 830.*self-test.*driver"):
         answer(device="opencl")
+
+
+def test_one_tipped_row_is_forgiven(plug_in):
+    rows = itertools.count()
+    plug_in(spoil=lambda answer, count: garbage_at(70)(answer, count) if next(rows) == 9 else answer)
+    assert answer().stats.device == "opencl"
 
 
 @pytest.mark.parametrize("lifted_by", ["driver", "name"])

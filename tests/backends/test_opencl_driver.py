@@ -25,7 +25,7 @@ def target():
 
 def platform(name, kind, extensions=""):
     device = mock.Mock(type=kind, extensions=extensions, version="OpenCL 2.0", driver_version="7")
-    device.name = name
+    device.name, device.global_mem_size, device.host_unified_memory = name, 1 << 50, kind == cl.device_type.GPU
     return SimpleNamespace(get_devices=lambda: [device])
 
 
@@ -38,6 +38,11 @@ def platforms(monkeypatch):
     monkeypatch.delenv("TILEFILL_OPENCL_DEVICE", raising=False)
     monkeypatch.delenv("TILEFILL_OPENCL_DISABLE", raising=False)
     return listed
+
+
+def test_memory_shared_with_the_host_is_capped_by_what_is_free(platforms, monkeypatch):
+    monkeypatch.setattr("tilefill.host.available_memory", lambda: 1 << 30)
+    assert [target.memory for target in discovery.targets()] == [1 << 30, 1 << 50]
 
 
 def test_gpus_come_first_and_a_broken_platform_hides_nothing(platforms):

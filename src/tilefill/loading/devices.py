@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -51,7 +51,8 @@ def find(device: str) -> list[Accelerator]:
 
 def on_cpu(backend: Backend, packed: Packed, threads: int, conditions: object) -> Placement:
     name = f"{host.cpu_name()}, {backend.kernel}, {threads} threads"
-    return Placement(backend, lambda: kept_cost(packed, (name, conditions), lambda: measure_costs(backend, name)))
+    cost = cache(lambda: kept_cost(packed, (name, conditions), lambda: measure_costs(backend, name)))
+    return Placement(backend, cost)
 
 
 @dataclass(frozen=True)

@@ -35,3 +35,8 @@ class DeviceUnavailable(TilefillError):
 
 class InvalidOption(TilefillError):
     """An argument has the wrong type or value, or does not apply to this model."""
+
+
+def missing_extra(extra: str, cause: str, error: type[TilefillError] = InvalidOption) -> TilefillError:
+    """tilefill is on no package index, so an extra is installed from its source."""
+    return error(f"{cause}; in tilefill's source folder, run: pip install '.[{extra}]'")

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 from tilefill.cli.app import refuse
 from tilefill.cli.options import take_decoder
-from tilefill.errors import InvalidOption, TilefillError
+from tilefill.errors import InvalidOption, TilefillError, missing_extra
 from tilefill.loading.source import Name
 from tilefill.model.model import Model, load
 
@@ -20,7 +20,7 @@ try:
 
     from tilefill.evaluate.harness import Harness
 except ModuleNotFoundError as error:
-    _missing = InvalidOption(f"lm-eval's model needs {error.name}; install tilefill's `eval` extra")
+    _missing = missing_extra("eval", f"lm-eval's model needs {error.name}")
     if __name__ == "__main__":
         sys.exit(refuse(_missing))
     raise ModuleNotFoundError(str(_missing), name=error.name) from None

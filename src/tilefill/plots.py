@@ -4,7 +4,7 @@ import io
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tilefill.errors import InvalidOption
+from tilefill.errors import InvalidOption, missing_extra
 from tilefill.files import write_atomically
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ def check_plot_path(path: Path) -> None:
     try:
         import matplotlib  # noqa: F401
     except ImportError:
-        raise InvalidOption("--plot needs matplotlib; install tilefill's `plot` extra, or matplotlib itself") from None
+        raise missing_extra("plot", "--plot needs matplotlib") from None
 
 
 def new_figure(title: str, width: float, height: float) -> "Figure":

@@ -103,7 +103,7 @@ def test_what_is_missing_is_named(board, monkeypatch):
     monkeypatch.setenv("TILEFILL_HEXAGON_SOC", "SM8550")
     assert hexagon.find()[0].name == "Hexagon SM8550"
     monkeypatch.setattr(chips.metadata, "version", absent)
-    with pytest.raises(DeviceUnavailable, match=r"pip install 'tilefill\[hexagon\]'"):
+    with pytest.raises(DeviceUnavailable, match=r"pip install '\.\[hexagon\]'"):
         hexagon.find()
     monkeypatch.setattr(chips.platform, "system", lambda: "Darwin")
     with pytest.raises(DeviceUnavailable, match="needs Linux"):

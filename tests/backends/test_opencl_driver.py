@@ -71,7 +71,7 @@ def test_features_can_be_switched_off(platforms, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("before", "remedy"), [("sys.modules['pyopencl'] = None", "tilefill[opencl]"), ("", "OCL_ICD_VENDORS")]
+    ("before", "remedy"), [("sys.modules['pyopencl'] = None", "'.[opencl]'"), ("", "OCL_ICD_VENDORS")]
 )
 def test_missing_parts_are_named(tmp_path, before, remedy):
     script = f"import sys, tilefill.backends.opencl as it\nassert 'pyopencl' not in sys.modules\n{before}\nit.find()"

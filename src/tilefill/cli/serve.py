@@ -8,7 +8,7 @@ import click
 from tilefill.cli.options import check_decoder_suits, decoder_options, load_options
 from tilefill.decoding.request import Decoder
 from tilefill.engine.engine import MAX_ACTIVE_JOBS
-from tilefill.errors import InvalidOption
+from tilefill.errors import missing_extra
 from tilefill.loading.runtime import LoadOptions, start
 
 
@@ -52,7 +52,7 @@ def command(
 
         from tilefill.serve.server import Settings, listen, serve
     except ModuleNotFoundError as error:
-        raise InvalidOption(f"serving needs {error.name}; install tilefill's `serve` extra") from None
+        raise missing_extra("serve", f"serving needs {error.name}") from None
     key = os.environ.get("TILEFILL_API_KEY") if api_key is None else api_key
     settings = Settings(host, port, key, allow_host, cors_origin, parallel, queue)
     with listen(settings) as listener:

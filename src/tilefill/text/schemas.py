@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefill.errors import InvalidOption
+from tilefill.errors import InvalidOption, missing_extra
 from tilefill.files import MAX_JSON_DEPTH, parse_json
 
 if TYPE_CHECKING:
@@ -90,5 +90,5 @@ def _byte_vocabulary() -> "LLTokenizer":
     try:
         from llguidance import LLTokenizer
     except ImportError:
-        raise InvalidOption("JSON schemas and tools need llguidance; run: pip install 'tilefill[serve]'") from None
+        raise missing_extra("serve", "JSON schemas and tools need llguidance") from None
     return LLTokenizer("byte")

@@ -7,7 +7,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import NamedTuple
 
-from tilefill.errors import DeviceUnavailable
+from tilefill.errors import DeviceUnavailable, missing_extra
 
 SOCS = ("SM8550", "SM8650", "SM8750", "SM8850", "SC8380XP")
 _OTHER_NAMES = {"X1E80100": "SC8380XP"}
@@ -37,9 +37,7 @@ def installed_driver() -> str:
     try:
         versions = [metadata.version(name) for name in ("onnxruntime-qnn", "onnxruntime", "onnx")]
     except metadata.PackageNotFoundError as error:
-        raise DeviceUnavailable(
-            f"the Hexagon NPU needs {error.name}, which is not installed; run `pip install 'tilefill[hexagon]'`"
-        ) from None
+        raise missing_extra("hexagon", f"the Hexagon NPU needs {error.name}", DeviceUnavailable) from None
     return f"onnxruntime-qnn {versions[0]}"
 
 

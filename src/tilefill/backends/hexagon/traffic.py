@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from tilefill.errors import DeviceUnavailable
+from tilefill.errors import DeviceUnavailable, missing_extra
 
 
 class Traffic(NamedTuple):
@@ -27,5 +27,5 @@ def read_traffic(folder: Path) -> Traffic:
     table = report.partition(b"bandwidth_information")[2]
     counts = [re.findall(rb'"%b": (\d+)' % field.encode(), table) for field in Traffic._fields]
     if not all(counts):
-        raise DeviceUnavailable("the compiler's report has no traffic in it; run `pip install 'tilefill[hexagon]'`")
+        raise missing_extra("hexagon", "this version of the compiler reports no traffic", DeviceUnavailable)
     return Traffic(*(sum(map(int, each)) for each in counts))

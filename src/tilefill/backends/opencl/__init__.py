@@ -1,7 +1,7 @@
 """GPUs through OpenCL. docs/opencl.md describes the kernels."""
 
 from tilefill.backends.accelerator import Accelerator
-from tilefill.errors import DeviceUnavailable
+from tilefill.errors import DeviceUnavailable, missing_extra
 
 
 def find() -> list[Accelerator]:
@@ -9,7 +9,7 @@ def find() -> list[Accelerator]:
     try:
         import pyopencl  # noqa: F401
     except (ImportError, OSError) as error:
-        raise DeviceUnavailable(f"pyopencl does not load ({error}); pip install 'tilefill[opencl]'") from None
+        raise missing_extra("opencl", f"pyopencl does not load ({error})", DeviceUnavailable) from None
     from tilefill.backends.opencl.discovery import accelerators
 
     return accelerators()

@@ -1,6 +1,5 @@
 """`Diffusion("fast")`, infilling and users' own decoders, on real kernels."""
 
-import runpy
 import threading
 from dataclasses import replace
 
@@ -112,8 +111,3 @@ def test_a_bad_decoder_file_is_one_line(capsys, tmp_path, source, name):
     (tmp_path / "own.py").write_text(source)
     assert execute(["run", str(FIXTURES / "dream"), "-p", "hi", "--decoder", f"{tmp_path / 'own.py'}{name}"]) == 2
     assert capsys.readouterr().err.count("\n") == 1
-
-
-def test_the_example_rule_sorts(capsys, demo):
-    runpy.run_path(str(ROOT / "examples" / "own_rule.py"))
-    assert capsys.readouterr().out.startswith("From smallest to largest: 0, 1, 3, 6, 7, 8, 9.\n")

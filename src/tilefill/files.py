@@ -2,6 +2,7 @@
 
 import codecs
 import contextlib
+import hashlib
 import json
 import os
 import re
@@ -146,6 +147,11 @@ def write_atomically(path: Path, data: str | bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def cache_key(identity: object) -> str:
+    """A file name for what is made or learnt under these conditions."""
+    return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
 
 def cache_root() -> Path:

@@ -169,3 +169,18 @@ def test_a_shape_is_compiled_without_repeated_strips(monkeypatch):
         return len(np.unique(strips, axis=0))
 
     assert distinct_gates(source.bands(1)) < distinct_gates(_unrepeated(source, 1)) == 10
+
+
+def test_rm_drops_cached_binaries_with_the_last_model_that_uses_them(cli, tmp_path, monkeypatch):
+    require_accelerator("hexagon")
+    monkeypatch.setenv("TILEFILL_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("tilefill.backends.hexagon.catalogue.DEFAULT_ROWS", (8,))
+    twins = [shutil.copytree(FIXTURES / "llama", tmp_path / name) for name in "ab"]
+    for twin in twins:
+        with tilefill.load(twin, device="hexagon", context=32) as model:
+            model.logits(TOKENS[:2])
+    binaries = tmp_path / "cache" / "hexagon"
+    compiled = set(binaries.glob("*/*.bin"))
+    assert compiled
+    assert (cli("rm", twins[0]).status, set(binaries.glob("*/*.bin"))) == (0, compiled)
+    assert (cli("rm", twins[1]).status, list(binaries.iterdir())) == (0, [])

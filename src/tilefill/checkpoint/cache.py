@@ -1,4 +1,4 @@
-"""The disposable cache of packed folders."""
+"""The disposable cache of packed folders, and of the binaries that are compiled from them."""
 
 import contextlib
 import hashlib
@@ -14,11 +14,12 @@ from filelock import FileLock, Timeout
 from tilefill.checkpoint.location import existing_path
 from tilefill.checkpoint.packed import Packed, new_folder, open_packed, read_manifest
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
-from tilefill.files import cache_root, read_json, write_atomically
+from tilefill.files import cache_key, cache_root, read_json, write_atomically
 from tilefill.progress import notice
 
 _RECORD = "source.json"
 _SCRATCH = ".partial"
+_BINARIES, _CLAIM = "hexagon", "used-by-"
 _KEY_LENGTH = 16
 _KEY_PATTERN = "[0-9a-f]" * _KEY_LENGTH
 
@@ -32,15 +33,15 @@ class Entry:
     """The folders or files that it was made from, the base model's first. Version 0.1 kept no record of them."""
 
     def size(self) -> int:
-        return sum(path.stat().st_size for path in self.folder.glob("*"))
+        return _size(self.folder)
 
     def is_labelled(self, label: str) -> bool:
         return self.folder.name[: -_KEY_LENGTH - 1] == _readable(f"{label}-{self.quant}")
 
     def remove(self) -> int:
-        """Returns the bytes freed."""
-        with _locked(self.folder.name[-_KEY_LENGTH:]):
-            size = self.size()
+        """With the binaries that no other model has claimed. Returns the bytes freed."""
+        with locked(self.folder.name[-_KEY_LENGTH:], "packing"):
+            size = self.size() + _release_binaries(self.folder)
             with contextlib.suppress(FileNotFoundError):
                 shutil.rmtree(self.folder)
         return size
@@ -79,10 +80,39 @@ def clear_abandoned() -> int:
     size = 0
     for scratch in _folders(f"*-{_KEY_PATTERN}{_SCRATCH}"):
         with contextlib.suppress(OSError), _lock(scratch.stem[-_KEY_LENGTH:]).acquire(blocking=False):
-            held = sum(path.stat().st_size for path in scratch.iterdir())
+            held = _size(scratch)
             shutil.rmtree(scratch)
             size += held
     return size
+
+
+def binaries_folder(key: str) -> Path:
+    return cache_root() / _BINARIES / key
+
+
+def claim_binaries(folder: Path, packed: Packed) -> None:
+    """Models that have layers in common share binaries, which stay until the last of them is removed."""
+    with contextlib.suppress(OSError):  # a read-only cache still serves
+        (folder / _claim_of(packed.path.parent)).touch()
+
+
+def _claim_of(packed_folder: Path) -> str:
+    return _CLAIM + cache_key(str(packed_folder.resolve()))
+
+
+def _release_binaries(packed_folder: Path) -> int:
+    size = 0
+    for claim in list((cache_root() / _BINARIES).glob(f"*/{_claim_of(packed_folder)}")):
+        with locked(claim.parent.name, "compiling"):
+            claim.unlink(missing_ok=True)
+            if not any(claim.parent.glob(f"{_CLAIM}*")):
+                size += _size(claim.parent)
+                shutil.rmtree(claim.parent, ignore_errors=True)
+    return size
+
+
+def _size(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*"))
 
 
 def _open_or_write(label: str, key: str, origin: str, write: Callable[[Path], None]) -> tuple[Path, Packed]:
@@ -91,7 +121,7 @@ def _open_or_write(label: str, key: str, origin: str, write: Callable[[Path], No
             if (packed := open_packed(folder)).origin == origin:
                 return folder, packed
 
-    with _locked(key):
+    with locked(key, "packing"):
         # Another process may have written it while this one waited.
         for folder in _folders(f"*-{key}"):
             try:
@@ -134,13 +164,13 @@ def _lock(key: str) -> FileLock:
     return FileLock(path)
 
 
-def _locked(key: str) -> contextlib.AbstractContextManager[object]:
+def locked(key: str, activity: str) -> contextlib.AbstractContextManager[object]:
     try:
         lock = _lock(key)
         try:
             return lock.acquire(blocking=False)
         except Timeout:
-            notice("Waiting for another process that is packing this model.")
+            notice(f"Waiting for another process that is {activity} this model.")
             return lock.acquire()
     except OSError as error:
         raise TilefillError(

@@ -5,8 +5,6 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from tilefill.backends.hexagon.binaries import Binaries, Image, Recipe, read_binaries
 from tilefill.backends.hexagon.buckets import DEFAULT_ROWS, Bucket, Buckets
 from tilefill.backends.hexagon.chips import Chip
@@ -14,9 +12,9 @@ from tilefill.backends.hexagon.compiled import open_compiled
 from tilefill.backends.hexagon.compiler import DEFAULT_TIMEOUT
 from tilefill.backends.hexagon.groups import group_stages
 from tilefill.backends.hexagon.stages import Stage
+from tilefill.checkpoint.cache import binaries_folder, claim_binaries, locked
 from tilefill.checkpoint.packed import Packed
-from tilefill.errors import CorruptFile, TilefillError
-from tilefill.files import cache_root
+from tilefill.errors import CorruptFile
 from tilefill.progress import notice, progress_bar
 
 
@@ -42,16 +40,21 @@ class Catalogue:
 
     def _cached(self, bucket: Bucket) -> list[Binaries]:
         recipes = [Recipe(self._packed, group, [bucket], self._chip.soc, self._chip.driver) for group in self.groups]
-        folders = [cache_root() / "hexagon" / recipe.key() for recipe in recipes]
+        folders = [binaries_folder(recipe.key()) for recipe in recipes]
         with contextlib.suppress(CorruptFile):
-            return list(map(read_binaries, folders))
+            return [self._claimed(read_binaries(folder)) for folder in folders]
         notice(f"Compiling for {self._chip.soc}: {bucket.rows} rows at a context of {bucket.context}.")
         found = []
         with progress_bar("Compiling", sum(map(len, self.groups))) as advance:
             for recipe, folder in zip(recipes, folders, strict=True):
-                with _locked(folder):
-                    found.append(kept_binaries(folder) or recipe.compile(folder, DEFAULT_TIMEOUT, advance))
+                with locked(folder.name, "compiling"):
+                    binaries = kept_binaries(folder) or recipe.compile(folder, DEFAULT_TIMEOUT, advance)
+                    found.append(self._claimed(binaries))
         return found
+
+    def _claimed(self, binaries: Binaries) -> Binaries:
+        claim_binaries(binaries.folder, self._packed)
+        return binaries
 
 
 def kept_binaries(folder: Path) -> Binaries | None:
@@ -61,14 +64,3 @@ def kept_binaries(folder: Path) -> Binaries | None:
     for remains in (folder, *folder.parent.glob(f".{folder.name}.*")):
         shutil.rmtree(remains, ignore_errors=True)
     return None
-
-
-def _locked(folder: Path) -> contextlib.AbstractContextManager[object]:
-    path = cache_root() / "locks" / folder.name
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return FileLock(path).acquire()
-    except OSError as error:
-        raise TilefillError(
-            f"cannot write the cache {cache_root()}: {error.strerror}; set TILEFILL_CACHE to a writable folder"
-        ) from error

@@ -161,6 +161,22 @@ def test_offline_a_pull_packs_what_is_there(cli, pull, listed, server, monkeypat
     assert server.requests == []
 
 
+@pytest.mark.parametrize("by_another_program", [False, True])
+@pytest.mark.parametrize(("name", "wanted"), [("org/gguf", "Q4_K_M"), ("org/gguf:Q8_0", "Q8_0")])
+def test_offline_only_the_downloaded_quants_are_offered(
+    cli, pull, server, monkeypatch, name, wanted, by_another_program
+):
+    server.publish("org/gguf", QUANTS | {"m-Q8_0.gguf": GGUF[:-8] + bytes(8)})
+    for quant in ("F16", "BF16"):
+        open_source(f"org/gguf:{quant}")
+    if by_another_program:
+        shutil.rmtree(next(cache_folder().glob("*/tilefill")))
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    status, _, err = cli("pull", name)
+    assert (status, f"no {wanted} of org/gguf is downloaded" in err, err.endswith(" BF16, F16\n")) == (2, True, True)
+    pull("org/gguf:F16")
+
+
 @pytest.mark.parametrize(("name", "words"), [("org/gated", "is gated"), ("org/absent", "check the spelling")])
 def test_a_pull_is_refused_in_one_line(cli, listed, name, words):
     status, _, err = cli("pull", name)

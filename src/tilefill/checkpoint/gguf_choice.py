@@ -72,11 +72,18 @@ def _on_hub(reference: hub.Reference) -> GgufChoice | None:
     if not models and not reference.quant:
         return None
     chosen = matching(models, reference.quant) if reference.quant else _by_default(models)
+    wanted, offline = reference.quant or DEFAULT_QUANT, hub.offline_variable()
+    to_hand = [model for model in models if not snapshot.missing(model.parts)] if offline else []
+    if to_hand and not set(chosen).intersection(to_hand):
+        offers = ", ".join(sorted(selector(model, models) for model in distinct(to_hand)))
+        raise ModelNotFound(
+            f"no {wanted} of {repository} is downloaded, and {offline} is set; "
+            f"unset it, or after {repository}: put one of {offers}"
+        )
     if len(chosen) != 1:
         snapshot.require_listing()
         if not models:
             raise ModelNotFound(f"{repository} has no GGUF model; drop :{reference.quant}, or name a GGUF repository")
-        wanted = reference.quant or DEFAULT_QUANT
         offers = ", ".join(sorted(selector(model, models) for model in chosen or distinct(models)))
         cause = f"has several {wanted} models" if chosen else f"has no {wanted}"
         raise ModelNotFound(f"{repository} {cause}; after {repository}: put one of {offers}")

@@ -81,3 +81,12 @@ def test_eval_draws_accuracy_against_candidates_and_resumes(cli, tmp_path):
     assert [point["rows"] for point in curve] == sorted({point["rows"] for point in curve})
     assert "<svg" in (tmp_path / "curve.svg").read_text()
     assert json.loads(cli(*flags, "--resume").out)["curve"] == curve
+
+
+@pytest.mark.parametrize(("flags", "most"), [((), 16), (("--best-of", 2), 2)])
+def test_a_plot_takes_a_scorer_with_or_without_best_of(cli, tmp_path, flags, most):
+    (tasks := tmp_path / "tasks.jsonl").write_text('{"prompt": "a", "answer": "b"}')
+    scoring = ("eval", LLAMA, "--tasks", tasks, "-n", 1, "--scorer", "logprob", "--json")
+    decoder = json.loads(cli(*scoring, *flags, "--plot", tmp_path / "curve.svg").out)["settings"]["decoder"]
+    assert (decoder["n"], decoder["scorer"]) == (most, "logprob")
+    assert "add --best-of" in cli(*scoring).err

@@ -8,9 +8,15 @@ from typing import Any
 
 import click
 
-from tilefill.cli.options import check_decoder_suits, decoder_options, generation_options, json_option, load_options
+from tilefill.cli.options import (
+    check_decoder_suits,
+    decoder_flags,
+    generation_options,
+    json_option,
+    load_options,
+    take_decoder,
+)
 from tilefill.cli.output import counted, print_facts, print_json
-from tilefill.decoding.request import Decoder
 from tilefill.decoding.search.beam import Beam
 from tilefill.decoding.search.best_of import BestOfN
 from tilefill.errors import InvalidOption
@@ -45,7 +51,7 @@ from tilefill.plots import check_plot_path
 @json_option
 @load_options
 @generation_options
-@decoder_options
+@decoder_flags
 def command(
     name: str,
     text_file: Path | None,
@@ -61,9 +67,12 @@ def command(
     as_json: bool,
     load: LoadOptions,
     generation: OptionKeywords,
-    decoder: Decoder | None,
+    decoding: dict[str, Any],
 ) -> None:
     """Measure perplexity on a text, or accuracy on tasks."""
+    # A plot is of best-of-N, whether or not --best-of is given.
+    scoring = {"scorer": decoding.pop("scorer")} if picture and "scorer" in decoding else {}
+    decoder = take_decoder(decoding)
     if text_file is not None and tasks is None:
         for_tasks = {"--limit": limit, "--template": template, "--shots": shots, "--output": output, "--resume": resume}
         for_tasks |= {"--one-by-one": one_by_one, "--plot": picture}
@@ -79,7 +88,7 @@ def command(
         generation["decoder"] = decoder
         sitting = _Sitting(name, load, exam, bool(resume), together=not (one_by_one or picture))
         if picture:
-            _report_scaling(sitting, generation, output, picture, as_json)
+            _report_scaling(sitting, generation, scoring, output, picture, as_json)
         else:
             _report_accuracy(sitting.scores([(generation, output)])[0], as_json)
     else:
@@ -134,13 +143,18 @@ class _Sitting:
 
 
 def _report_scaling(
-    sitting: _Sitting, generation: OptionKeywords, output: Path | None, picture: Path, as_json: bool
+    sitting: _Sitting,
+    generation: OptionKeywords,
+    scoring: dict[str, Any],
+    output: Path | None,
+    picture: Path,
+    as_json: bool,
 ) -> None:
     check_plot_path(picture)
     decoder = generation["decoder"]
     if isinstance(decoder, Beam):
         raise InvalidOption("--plot compares numbers of candidates for --best-of; drop --beams")
-    widest = decoder if isinstance(decoder, BestOfN) else BestOfN(USUAL_MOST, decoder=decoder)
+    widest = replace(decoder if isinstance(decoder, BestOfN) else BestOfN(USUAL_MOST, decoder=decoder), **scoring)
     if output and output.is_dir():
         raise InvalidOption(f"{output} is a folder; give --output a file name")
     counts = candidate_counts(widest.n)

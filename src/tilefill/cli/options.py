@@ -185,4 +185,6 @@ generation_options = _group("generation", _GENERATION, _generation)
 """Gives `generation: OptionKeywords`, which holds only the flags that were given."""
 decoder_options = _group("decoder", _DECODER, _decoder)
 """Gives `decoder: Decoder | None`."""
+decoder_flags = _group("decoding", _DECODER, dict)
+"""Gives `decoding: dict[str, Any]`, for a command that takes some flags itself and the rest by `take_decoder`."""
 json_option = click.option("--json", "as_json", is_flag=True, help="Print exactly one JSON object.")

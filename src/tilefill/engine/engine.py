@@ -80,15 +80,16 @@ class Engine:
         self._waiting.append(job)
         return job
 
-    def run(self, job: Job) -> None:
-        """Run one job to its end."""
+    def run(self, *jobs: Job) -> None:
+        """Run jobs to their ends, in shared passes. The first to have failed, in this order, ends the rest."""
         try:
-            self.submit(job)
-            self.wait(lambda: job.finished)
+            for job in jobs:
+                self.submit(job)
+            for job in jobs:
+                self._await(job)
         finally:
-            self.cancel(job)
-        if job.error:
-            raise job.error
+            for job in jobs:
+                self.cancel(job)
 
     def wait(self, ready: Callable[[], bool]) -> None:
         """Run passes, or let another waiting thread run them, until `ready()`."""
@@ -110,6 +111,11 @@ class Engine:
         self.pool.reclaim = lambda: False  # a cycle, which would keep the device's memory until a collection
         if self.trace:
             self.trace.close()
+
+    def _await(self, job: Job) -> None:
+        self.wait(lambda: job.finished)
+        if job.error:
+            raise job.error
 
     def _advance(self) -> None:
         self._reap()

@@ -13,7 +13,6 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from tilefill.decoding.checks import flag, whole_number
 from tilefill.decoding.request import Decoder
-from tilefill.engine.job import Job
 from tilefill.errors import ContextOverflow, InvalidOption
 from tilefill.model.generation import Generation
 from tilefill.model.model import Model
@@ -96,7 +95,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
             for start in range(0, len(requests), _BATCH):
                 batch = requests[start : start + _BATCH]
                 generations = [self._generation(*request.args) for request in batch]
-                self._run([generation.job for generation in generations])
+                self._runtime.engine.run(*(generation.job for generation in generations))
                 for request, generation in zip(batch, generations, strict=True):
                     texts.append(generation.result().text)
                     self.cache_hook.add_partial("generate_until", request.args, texts[-1])
@@ -124,7 +123,7 @@ class Harness(TemplateLM):  # type: ignore[misc]
 
         def read(choices: list[tuple[Tokens, int]]) -> None:
             readings = [Reading(self._runtime, [*context, *requests[n][2]], 1, len(context)) for context, n in choices]
-            self._run([reading.job for reading in readings])
+            self._runtime.engine.run(*(reading.job for reading in readings))
             for (_, number), tokens in zip(choices, map(Reading.result, readings), strict=True):
                 is_greedy = all(token.top[0][0] == token.token for token in tokens)
                 scores[number] = sum((token.logprob for token in tokens), 0.0), is_greedy
@@ -157,13 +156,3 @@ class Harness(TemplateLM):  # type: ignore[misc]
                 f"raise context in --model_args{', or set truncate=true to drop the start' * (room > 0)}"
             )
         return tuple(tokens[-room:])
-
-    def _run(self, jobs: Sequence[Job]) -> None:
-        engine = self._runtime.engine
-        try:
-            for job in jobs:
-                engine.submit(job)
-            engine.wait(lambda: all(job.finished for job in jobs))
-        finally:
-            for job in jobs:
-                engine.cancel(job)

@@ -71,13 +71,8 @@ class Model:
             raise InvalidOption(f"prompts is {prompts!r:.40}; give a list of prompts, or call generate")
         engine = self._runtime.engine
         generations = [self._generation(prompt, options, live=False) for prompt in prompts]
-        try:
-            for generation in generations:
-                engine.submit(generation.job)
-            return [self._await(generation) for generation in generations]
-        finally:
-            for generation in generations:
-                engine.cancel(generation.job)
+        engine.run(*(generation.job for generation in generations))
+        return [generation.result() for generation in generations]
 
     def stream(self, prompt: Prompt, **options: Unpack[OptionKeywords]) -> Generator[Chunk, None, None]:
         """Yield text as it becomes final. The last chunk carries the result. Closing the stream cancels the work."""
@@ -157,7 +152,3 @@ class Model:
         reading = options.stop, request.stop_tokens, request.max_tokens, form, options.takes_reply_apart
         services = RequestServices(runtime.tokenizer, self._companions, prompt, options.raw, *reading)
         return Generation(runtime, request, options, services, started, live=live)
-
-    def _await(self, generation: Generation) -> Result:
-        self._runtime.engine.wait(lambda: generation.job.finished)
-        return generation.result()

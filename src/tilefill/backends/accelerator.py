@@ -16,9 +16,6 @@ Halves = NDArray[np.float16]
 class Device(Backend, Protocol):
     """A back end that can share a model's passes with another, by exchanging f16 KV."""
 
-    row_buckets: tuple[int, ...]
-    """A pass is padded to the next of these. Empty where any number of rows will do."""
-
     def read_slots(self, slots: Sequence[int]) -> Halves:
         """[slot, layer, keys or values, head, dim], with the keys rotated."""
 

@@ -36,12 +36,23 @@ class Batch:
     sparse: set[int] = field(default_factory=set)
     """The sequences whose steps are marked so."""
 
+    def reach(self) -> dict[int, int]:
+        """For each sequence with rows: the pass reads and writes only its slots below this."""
+        reach: dict[int, int] = {}
+        for sequence, visible, slot in zip(self.sequences, self.visible, self.slots, strict=True):
+            reach[sequence] = max(reach.get(sequence, 0), visible, slot + 1)
+        for row, *slots in self.substitutes:
+            reach[self.sequences[row]] = max(reach[self.sequences[row]], max(slots) + 1)
+        return reach
+
 
 class Backend(Protocol):
     graph: Graph
     device: str
     kernel: str
     pages: int
+    row_buckets: tuple[int, ...]
+    """A pass is padded to the next of these. Empty where any number of rows will do."""
 
     def run(self, batch: Batch) -> list[Answer]:
         """One pass. Running the same batch again does no harm."""

@@ -18,6 +18,8 @@ _MOVED_SLOTS = 256
 class Pair:
     """Sparse steps run on the CPU while the accelerator runs the rest, unless the CPU is the quicker for that too."""
 
+    row_buckets: tuple[int, ...] = ()
+
     def __init__(self, accelerator: Device, cpu: Device, suits_cpu: Callable[[int], bool]) -> None:
         """`suits_cpu` is asked about the number of rows in a pass that are not sparse."""
         self.graph, self.device, self.multiplier = accelerator.graph, accelerator.device, cpu.multiplier
@@ -70,11 +72,7 @@ class Pair:
 def _slots_used(batch: Batch) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
     """Those that a pass writes and those that it may read, numbered across the store."""
     stores = [np.add.outer(np.array(table) * PAGE_SLOTS, range(PAGE_SLOTS)).ravel() for table in batch.tables]
-    reach: dict[int, int] = {}
-    for sequence, visible in zip(batch.sequences, batch.visible, strict=True):
-        reach[sequence] = max(reach.get(sequence, 0), visible)
-    stand_ins = np.array([stores[batch.sequences[row]][slot] for row, _, slot in batch.substitutes], np.intp)
-    read = np.unique(np.concatenate([stand_ins, *(stores[sequence][:end] for sequence, end in reach.items())]))
+    read = np.unique(np.concatenate([stores[sequence][:end] for sequence, end in batch.reach().items()]))
     return np.array([stores[sequence][slot] for sequence, slot in zip(batch.sequences, batch.slots, strict=True)]), read
 
 

@@ -22,6 +22,7 @@ _HADAMARD = (reduce(np.kron, [np.array([[1, 1], [1, -1]])] * 5) / np.sqrt(32)).a
 
 class ReferenceBackend:
     device, kernel = "reference", "numpy"
+    row_buckets: tuple[int, ...] = ()
 
     def __init__(self, graph: Graph, tensors: Mapping[str, Tensor], kv: str, pages: int) -> None:
         self.graph, self.pages = graph, pages

@@ -28,7 +28,7 @@ class _Metered:
 
     def __init__(self, backend: Backend) -> None:
         self.graph, self.device, self.kernel, self.pages = backend.graph, backend.device, backend.kernel, backend.pages
-        self._backend, self.multiplier = backend, backend.multiplier
+        self._backend, self.multiplier, self.row_buckets = backend, backend.multiplier, backend.row_buckets
         self.devices: dict[str, None] = {}
         """Those that ran the passes."""
         self.history: list[list[float]] = []

@@ -4,7 +4,6 @@ from itertools import accumulate
 
 import numpy as np
 
-from tilefill.backends.accelerator import Device
 from tilefill.backends.base import Backend, Batch
 from tilefill.cost import CostTable
 from tilefill.graph.ops import Attention, Head
@@ -23,7 +22,7 @@ _PHONE_BYTES_PER_SECOND = 50e9
 def measure_costs(backend: Backend, device: str) -> CostTable:
     """Overwrites the first KV pages, so it must run before any request does."""
     kinds = np.array([{Head: 1, Attention: 2}.get(type(op), 0) for op in backend.graph.ops])
-    buckets = tuple(rows for rows in getattr(backend, "row_buckets", ()) if rows <= _CONTEXT)
+    buckets = tuple(rows for rows in backend.row_buckets if rows <= _CONTEXT)
     for page in range(MEASURING_PAGES):
         backend.copy_page(0, page)  # untouched memory reads faster than real pages do
     backend.run(_batch(1, backend.graph.spec.vocab))
@@ -53,7 +52,7 @@ def measure_costs(backend: Backend, device: str) -> CostTable:
     return CostTable(device, "measured", tuple(samples), body, head, context, stepped=bool(buckets))
 
 
-def tile_costs(backend: Device, device: str, weight_bytes: int) -> CostTable:
+def tile_costs(backend: Backend, device: str, weight_bytes: int) -> CostTable:
     """For an emulator, whose times say nothing of the device: each tile of rows reads the weights once."""
     rows = backend.row_buckets
     body = tuple(-(-count // TILE) * weight_bytes / _PHONE_BYTES_PER_SECOND for count in rows)

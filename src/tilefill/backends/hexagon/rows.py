@@ -25,13 +25,9 @@ class Part(NamedTuple):
 def parts_of(batch: Batch, most_pages: int) -> Iterator[Part]:
     """A sequence with more pages than that is a part by itself."""
     rows: dict[int, list[int]] = {}
-    reach: dict[int, int] = {}
     for row, sequence in enumerate(batch.sequences):
         rows.setdefault(sequence, []).append(row)
-        reach[sequence] = max(reach.get(sequence, 0), batch.visible[row], batch.slots[row] + 1)
-    for row, *slots in batch.substitutes:
-        reach[batch.sequences[row]] = max(reach[batch.sequences[row]], max(slots) + 1)
-    part = Part([], {}, {})
+    part, reach = Part([], {}, {}), batch.reach()
     for sequence, own in rows.items():
         table = batch.tables[sequence][: pages_for(reach[sequence])]
         if part.rows and len(part.pages.keys() | table) > max(most_pages, len(part.pages)):

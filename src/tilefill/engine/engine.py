@@ -8,7 +8,6 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from tilefill.backends.base import Backend, Batch
-from tilefill.cost import CostTable
 from tilefill.engine.job import Job
 from tilefill.engine.pages import PagePool
 from tilefill.engine.prefix_cache import PrefixCache
@@ -20,25 +19,8 @@ from tilefill.step import Answer, Emit, Keep
 from tilefill.trace import TraceWriter
 
 MAX_ACTIVE_JOBS = 64
-_RESPONSIVE_SECONDS = 0.5
-_UNNOTICED_SECONDS, _BEARABLE_SLOWING = 0.1, 3
-MAX_PASS_ROWS = 256
-_PASS_ROWS = (32, 64, 128, MAX_PASS_ROWS)
 Pricer = Callable[[Sequence[Rows]], tuple[float, float]]
 """A pass's seconds and joules on a simulated device."""
-
-
-def pass_rows_for(cost: CostTable) -> int:
-    """The smallest pass whose rows are about as cheap as rows get, or a larger one that is still brief."""
-    per_row = {rows: cost.seconds(rows, queries=1) / rows for rows in _PASS_ROWS}
-    efficient = min(rows for rows in _PASS_ROWS if per_row[rows] <= 1.02 * min(per_row.values()))
-    return max([efficient, *(rows for rows in _PASS_ROWS if per_row[rows] * rows <= _RESPONSIVE_SECONDS)])
-
-
-def brief_pass_rows(cost: CostTable) -> int:
-    """The most rows that a prefill may add to a pass without a stream that shares it seeming to stall."""
-    limit = max(_UNNOTICED_SECONDS, _BEARABLE_SLOWING * cost.seconds(1))
-    return max(rows for rows in range(1, MAX_PASS_ROWS + 1) if rows <= 4 or cost.seconds(rows, queries=1) <= limit)
 
 
 class _Share(NamedTuple):

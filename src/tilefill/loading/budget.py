@@ -9,8 +9,9 @@ from tilefill import host
 from tilefill.backends.base import kv_page_bytes
 from tilefill.backends.cpu import working_bytes
 from tilefill.checkpoint.bands import packing_bytes
-from tilefill.engine.engine import MAX_ACTIVE_JOBS, MAX_PASS_ROWS
+from tilefill.engine.engine import MAX_ACTIVE_JOBS
 from tilefill.engine.measure import MEASURING_PAGES
+from tilefill.engine.pass_size import MAX_PASS_ROWS
 from tilefill.errors import InvalidOption, OutOfMemory
 from tilefill.graph.ops import Graph, lower
 from tilefill.graph.residency import Planner, Residency, uses_of

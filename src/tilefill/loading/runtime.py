@@ -18,7 +18,8 @@ from tilefill.checkpoint.packed import Packed
 from tilefill.checkpoint.recipe import QUANTS
 from tilefill.cost import CostTable
 from tilefill.decoding.checks import one_of, whole_number
-from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine, pass_rows_for
+from tilefill.engine.engine import MAX_ACTIVE_JOBS, Engine
+from tilefill.engine.pass_size import pass_rows_for
 from tilefill.errors import DeviceUnavailable, InvalidOption, OutOfMemory
 from tilefill.graph.ops import lower
 from tilefill.graph.spec import ModelSpec

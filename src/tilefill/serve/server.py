@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import uvicorn
 
 from tilefill.decoding.request import Decoder
-from tilefill.engine.engine import brief_pass_rows
+from tilefill.engine.pass_size import brief_pass_rows
 from tilefill.errors import InvalidOption, TilefillError
 from tilefill.loading.runtime import Runtime
 from tilefill.model.model import Model

@@ -11,7 +11,8 @@ from tilefill.evaluate.journal import Journal, Outcome
 from tilefill.evaluate.tasks import Exam, Task
 from tilefill.loading.runtime import Runtime
 from tilefill.model.model import Model
-from tilefill.model.options import OptionKeywords, Options, Prompt, make_request, prompt_tokens
+from tilefill.model.options import OptionKeywords, Options, Prompt
+from tilefill.model.request import make_request, prompt_tokens
 from tilefill.model.results import Result
 from tilefill.progress import progress_bar
 from tilefill.text.answers import is_correct

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
-from tilefill.model.options import Prompt, checked_tokens
+from tilefill.model.options import Prompt
+from tilefill.model.request import checked_tokens
 from tilefill.text.tokenizer import Tokenizer
 
 _DIFFUSION_TOKENS = 32

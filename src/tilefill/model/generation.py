@@ -11,7 +11,8 @@ from tilefill.decoding.request import Request
 from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
-from tilefill.model.options import Options, checked_tokens
+from tilefill.model.options import Options
+from tilefill.model.request import checked_tokens
 from tilefill.model.results import Cell, Chunk, Logprob, Result, Simulated, Stats
 from tilefill.model.services import RequestServices
 from tilefill.step import PAGE_SLOTS, SPARE_PAGES, Candidate, Emit, Mark, pages_for

@@ -16,15 +16,8 @@ from tilefill.loading.source import Name
 from tilefill.model.companions import Companions
 from tilefill.model.gaps import Files, gap
 from tilefill.model.generation import Generation
-from tilefill.model.options import (
-    OptionKeywords,
-    Options,
-    Prompt,
-    checked_tokens,
-    make_request,
-    prompt_tokens,
-    stop_tokens,
-)
+from tilefill.model.options import OptionKeywords, Options, Prompt
+from tilefill.model.request import checked_tokens, make_request, prompt_tokens, stop_tokens
 from tilefill.model.results import Chunk, Result
 from tilefill.model.services import RequestServices
 from tilefill.step import Answer, Query, pages_for

@@ -1,33 +1,21 @@
-"""The generation options, and how they and a prompt become a decoder's Request."""
+"""The generation options, and the checks that need no model."""
 
 import difflib
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
-from numbers import Integral
 from typing import Any, Self, TypedDict
 
-import numpy as np
-
 from tilefill.decoding.checks import flag, number, whole_number
-from tilefill.decoding.request import Decoder, Request
+from tilefill.decoding.request import Decoder
 from tilefill.decoding.search.beam import Beam
-from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory
-from tilefill.loading.runtime import Runtime
-from tilefill.step import PAGE_SLOTS, Sampling, pages_for
+from tilefill.errors import InvalidOption
 from tilefill.text.schemas import schema_rule
-from tilefill.text.tool_prompt import encode_with_tools
 from tilefill.text.tools import Toolbox, toolbox
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
 MAX_PROMPT_BYTES = 16 << 20
 MAX_LOGPROBS = 20
-_COUNTED_CHARACTERS = 1 << 18
-"""A shorter prompt is tokenized even if it cannot fit, so that its refusal has the exact count."""
-# The native head multiplies by 1 / temperature in float32; below this, sampling is greedy in all but name.
-_COLDEST = 1e-4
-_USEFUL_TOKENS = 256
 
 
 class OptionKeywords(TypedDict, total=False):
@@ -134,124 +122,3 @@ class Options:
     @property
     def takes_reply_apart(self) -> bool:
         return bool(self.separate_reasoning or self.tools or self.schema)
-
-
-def _is_list(value: object) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.ndim == 1
-    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
-
-
-def checked_tokens(tokens: Any, vocab: int) -> list[int]:
-    if not _is_list(tokens):
-        raise InvalidOption(f"{tokens!r:.40} is not a list of token ids; give one, as tokenize() returns")
-    return [whole_number("a token id", token, 0, vocab - 1) for token in tokens]
-
-
-def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[int]:
-    tokenizer, variables = runtime.tokenizer, options.chat_template_kwargs or {}
-    tools = options.toolbox.tools if options.toolbox else []
-    if runtime.spec.thinking_off:
-        variables = {"enable_thinking": False, **variables}
-    if isinstance(prompt, str) and len(prompt) > MAX_PROMPT_BYTES:
-        raise InvalidOption("the prompt is over the limit of 16 MiB; shorten it")
-    _refuse_by_size(runtime, prompt)
-    if isinstance(prompt, str) and options.raw:
-        tokens: Any = tokenizer.encode(prompt, add_special=True, parse_special=True)
-    elif isinstance(prompt, str):
-        tokens = encode_with_tools(tokenizer, [{"role": "user", "content": prompt}], tools, variables)
-    elif not _is_list(prompt):
-        raise InvalidOption(f"the prompt is {prompt!r:.40}; give a string, chat messages or token ids")
-    elif len(prompt) == 0 or isinstance(prompt[0], Integral):
-        if tools and len(prompt):
-            raise InvalidOption("token ids skip the chat template, which tools need; give a string or messages")
-        tokens = prompt
-    elif options.raw:
-        raise InvalidOption("raw skips the chat template, which messages need; give a string, or drop raw")
-    else:
-        tokens = encode_with_tools(tokenizer, prompt, tools, variables)
-    if len(tokens) == 0:
-        raise InvalidOption("the prompt is empty; give at least one token")
-    return checked_tokens(tokens, runtime.spec.vocab)
-
-
-def _affordable_tokens(runtime: Runtime, given: int, wanted: int, options: Options) -> int:
-    """One answer always has its KV pages, but a search's many may not."""
-    answers, capacity = getattr(options.decoder, "_answers", 1), runtime.engine.pool.capacity
-    own = given if runtime.spec.sees_ahead else given % PAGE_SLOTS
-    fitting = (capacity - pages_for(given)) // answers * PAGE_SLOTS - own
-    if answers == 1 or wanted <= fitting:
-        return wanted
-    if options.max_tokens is None and fitting >= _USEFUL_TOKENS and not runtime.spec.sees_ahead:
-        return int(fitting)
-    raise OutOfMemory(
-        f"{answers} answers of {wanted} tokens do not fit in {capacity} KV pages; ask for fewer answers"
-        + (f", lower max_tokens (-n) to {fitting}" if fitting > 0 else "")
-        + (
-            ", or raise context, which sizes the KV under a budget"
-            if runtime.options.memory_budget
-            else ", or use kv q8"
-        )
-    )
-
-
-def _refuse_by_size(runtime: Runtime, prompt: Prompt) -> None:
-    """Tokenizing takes many times a text's size, and seconds for each megabyte."""
-    parts = [prompt] if isinstance(prompt, str) or not _is_list(prompt) else prompt
-    size = sum(len(str(part.get("content") if isinstance(part, Mapping) else part)) for part in parts)
-    least = size // runtime.tokenizer.longest_token
-    if least > runtime.context and (size > _COUNTED_CHARACTERS or runtime.options.memory_budget is not None):
-        raise ContextOverflow(
-            f"the prompt's {size} characters, at least {least} tokens, cannot fit the context of {runtime.context}; "
-            "shorten it or raise context"
-        )
-
-
-def stop_tokens(runtime: Runtime) -> frozenset[int]:
-    listed = (*runtime.spec.stop_tokens, *runtime.tokenizer.end_tokens)
-    return frozenset(token for token in listed if token < runtime.spec.vocab)
-
-
-def make_request(runtime: Runtime, prompt: list[int], options: Options, suffix: Sequence[int] = ()) -> Request:
-    spec, rules = runtime.spec, runtime.spec.diffusion
-    spec.require_language_model()
-    given = len(prompt) + len(suffix)
-    room = runtime.context - given
-    if room < (options.max_tokens or 1):
-        needed = given + (options.max_tokens or 1)
-        output = f" and {options.max_tokens} to generate exceed" if options.max_tokens else " leave no room in"
-        owner = "prompt and suffix" if suffix else "prompt"
-        raise ContextOverflow(
-            f"the {owner}'s {given} tokens{output} the context of {runtime.context}; shorten the {owner}"
-            + (", lower max_tokens" if room > 0 else "")
-            + (f" or raise context (at most {spec.max_context})" if needed <= spec.max_context else "")
-        )
-    stops = stop_tokens(runtime)
-    greedy = options.temperature < _COLDEST
-    bias = options.logit_bias or {}
-    sampling = Sampling(
-        temperature=0.0 if greedy else float(options.temperature),
-        top_k=int(options.top_k),
-        top_p=float(options.top_p),
-        min_p=float(options.min_p),
-        repetition_penalty=float(options.repetition_penalty),
-        banned=(*(stops if options.ignore_eos else ()), *([rules.mask_token] if rules else ())),
-        tempered=rules is not None and rules.tempered and not (greedy and rules.raw_when_greedy),
-        bias=tuple(zip(checked_tokens(list(bias), spec.vocab), map(float, bias.values()), strict=True)),
-    )
-    usual = rules.default_max_tokens if rules and spec.sees_ahead else room
-    max_tokens = _affordable_tokens(runtime, given, int(options.max_tokens or min(usual, room)), options)
-    seed = secrets.randbits(32) if options.seed is None else int(options.seed)
-    return Request(
-        prompt,
-        max_tokens,
-        sampling,
-        seed,
-        stops,
-        runtime.cost,
-        rules,
-        suffix,
-        runtime.engine.two_paths,
-        vocab=spec.vocab,
-        top=int(options.logprobs or 0),
-    )

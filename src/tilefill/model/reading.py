@@ -6,7 +6,7 @@ from tilefill.decoding.scoring import score
 from tilefill.engine.job import Job
 from tilefill.errors import ContextOverflow, InvalidOption
 from tilefill.loading.runtime import Runtime
-from tilefill.model.options import checked_tokens
+from tilefill.model.request import checked_tokens
 from tilefill.model.results import Logprob
 from tilefill.step import Answer, Query, pages_for
 

@@ -141,7 +141,7 @@ def test_replays_by_command(sim, tmp_path):
 
 def test_a_chunk_applies_only_to_edge_mode(sim, monkeypatch):
     figures = []
-    monkeypatch.setattr("tilefill.cli.sim.sweep.save_figure", lambda figure, _: figures.append(figure))
+    monkeypatch.setattr("tilefill.cli.sim.report.save_figure", lambda figure, _: figures.append(figure))
     rows = sim(f"{SMALL} --mode edge,performance --chunk 64,128 --plot sweep.png --json")
     cases = [(row["mode"], row["chunk"], row["resident"]) for row in rows]
     assert cases == [("edge", 64, None), ("edge", 128, None), ("performance", None, 1)]

@@ -7,7 +7,8 @@ from pathlib import Path
 import click
 
 from tilefill.checkpoint.recipe import QUANTS
-from tilefill.cli.sim.sweep import Report, Row, cases, cell, flag_of, list_option, naming, reporting
+from tilefill.cli.sim.report import Report, reporting
+from tilefill.cli.sim.sweep import Row, cases, cell, flag_of, list_option, naming
 from tilefill.errors import InvalidOption, UnsupportedModel
 from tilefill.graph.spec import ModelSpec
 from tilefill.hardware.phone.profile import load_phone

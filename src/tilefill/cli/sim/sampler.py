@@ -8,7 +8,8 @@ import click
 from click.core import ParameterSource
 
 from tilefill.bench.sampler_replay import replay
-from tilefill.cli.sim.sweep import Report, Row, cases, cell, list_option, naming, reporting
+from tilefill.cli.sim.report import Report, reporting
+from tilefill.cli.sim.sweep import Row, cases, cell, list_option, naming
 from tilefill.errors import ContextOverflow, InvalidOption
 from tilefill.files import write_atomically
 from tilefill.graph.spec import ModelSpec

@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from tilefill.errors import UnsupportedModel
-from tilefill.families.config import Config
-from tilefill.graph.spec import DiffusionRules, ModelSpec
+from tilefill.families.config import MAX_SIZE, Config
+from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, ModelSpec
 
 _FORMAT_VERSION = 1
 
@@ -13,8 +13,9 @@ def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
     if config.integer("format_version", least=0) != _FORMAT_VERSION:
         raise config.unsupported("format_version", f"this tilefill reads version {_FORMAT_VERSION}, so upgrade it")
     if not config.has("attention"):
-        raise config.invalid("attention", '"full"')
-    config.require(attention=("full",))
+        raise config.invalid("attention", '"full" or "causal"')
+    config.require(attention=("full", "causal"))
+    is_causal = config.get("attention") == "causal"
     conflicts = {
         "is a diffusion model already": spec.diffusion,
         "has sliding windows": spec.windows,
@@ -26,9 +27,10 @@ def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
     rules = DiffusionRules(
         mask_token=config.token("mask_token_id", spec.vocab),
         shifted=config.flag("shift_logits", default=None),
-        block=config.integer("block_size", DiffusionRules.block),
+        block=config.integer("block_size", DiffusionRules.block, most=MAX_BLOCK if is_causal else MAX_SIZE),
         default_max_tokens=config.integer("default_max_tokens", DiffusionRules.default_max_tokens),
         tail=config.integer("tail", least=0) if config.has("tail") else None,
+        attention="causal" if is_causal else "full",
     )
     stops = config.tokens("stop_token_ids", spec.vocab) or spec.stop_tokens
     if rules.mask_token in stops:

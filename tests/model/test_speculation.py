@@ -122,7 +122,7 @@ def test_lookup_prefers_the_longer_match():
         (lambda ids, limit: ([1, 2], [-1, 1]), "parent 1"),
         (lambda ids, limit: ([999], [-1]), "token 999"),
         ("HuggingFaceTB/SmolLM2-135M-Instruct", "another vocabulary"),
-        (FIXTURES / "llada", "cannot draft"),
+        (FIXTURES / "llama-reward", "cannot draft"),
     ],
 )
 def test_a_bad_drafter_is_refused_and_frees_the_pages(model, draft, message):

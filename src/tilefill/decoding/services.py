@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilefill.cost import CostTable
+from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Emit, Step
 from tilefill.text.transcript import Transcript
 
@@ -20,6 +21,10 @@ class DraftModel(Protocol):
 
     @property
     def context(self) -> int: ...
+
+    @property
+    def rules(self) -> DiffusionRules | None:
+        """None for a left-to-right model."""
 
     def run(self, decoding: Generator[Step | list[Step] | Emit, Any, None], slots: int, kept: int) -> None:
         """To its end. The KV of the first `kept` tokens is there for the next run."""

@@ -13,6 +13,7 @@ from tilefill.decoding.request import Decoding
 from tilefill.decoding.scoring import score
 from tilefill.engine.job import Job
 from tilefill.errors import ContextOverflow, InvalidOption, ModelNotFound
+from tilefill.graph.spec import DiffusionRules
 from tilefill.loading.heads import LoadedHeads
 from tilefill.loading.runtime import LoadOptions, Runtime, start
 from tilefill.loading.source import Source
@@ -36,6 +37,10 @@ class DraftRuntime:
     @property
     def context(self) -> int:
         return self.runtime.context
+
+    @property
+    def rules(self) -> DiffusionRules | None:
+        return self.runtime.spec.diffusion
 
     def run(self, decoding: Decoding, slots: int, kept: int) -> None:
         self.runtime.engine.run(Job(decoding, pages_for(slots) + 1, cached_length=kept))
@@ -94,14 +99,15 @@ class Companions:
         if folder and any((folder / file).exists() for file in (heads.WEIGHTS, heads.PICKLED_WEIGHTS)):
             return LoadedHeads(folder, self._main)
         source = LoadOptions().open(name)
-        if source.spec.diffusion or source.spec.labels:
-            raise InvalidOption(f"{name} does not decode left to right, so it cannot draft; give a small chat model")
-        if not source.tokenizer().has_vocabulary_of(self._main.tokenizer):
+        if source.spec.labels:
+            raise InvalidOption(f"{name} is a reward model, so it cannot draft; give a small chat model")
+        tokenizer = source.tokenizer()
+        if not tokenizer.has_vocabulary_of(self._main.tokenizer):
             raise InvalidOption(
                 f"{name} has another vocabulary than {self._main.source.name}, so its guesses would mean nothing; "
                 "give a smaller model of the same family, or ngram"
             )
-        return DraftRuntime(self._start(source))
+        return DraftRuntime(self._start(replace(source, tokenizer=lambda: tokenizer)))
 
     def _load_reward_model(self, name: str) -> RewardModel:
         source = LoadOptions().open(name)

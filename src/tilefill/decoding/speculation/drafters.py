@@ -1,26 +1,23 @@
 """Where guesses come from. A drafter adds them to a Draft, given the text and its last row's hidden state."""
 
 import heapq
-import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from operator import index
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefill.decoding.request import Decoding, Request
-from tilefill.decoding.services import DraftHeads, DraftModel
+from tilefill.decoding.request import Request
+from tilefill.decoding.services import DraftHeads
 from tilefill.decoding.speculation.pruner import MAX_GUESSES, ROOT, Draft
 from tilefill.errors import InvalidOption
-from tilefill.step import Step
 
 Hidden = NDArray[np.float32] | None
 DraftFunction = Callable[[list[int], int], tuple[Sequence[int], Sequence[int]]]
-_BRANCHES = 4
+BRANCHES = 4
 
 
 class Drafter(ABC):
@@ -31,6 +28,13 @@ class Drafter(ABC):
 
     @abstractmethod
     def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None: ...
+
+
+def add_level(draft: Draft, parents: list[int], guesses: list[tuple[int, float]], seconds: float = 0.0) -> list[int]:
+    """Hang the same guesses under each parent. Returns the best that would repay another level, made in `seconds`."""
+    children = dict.fromkeys(draft.add(parent, *guess) for parent in parents for guess in guesses)
+    promising = (child for child in children if draft.worth_extending(child, draft.rates.first_choices, seconds))
+    return sorted(promising, key=lambda child: -draft.value(child))[:BRANCHES]
 
 
 class Lookup(Drafter):
@@ -58,7 +62,7 @@ class Lookup(Drafter):
                 if place < len(tokens):
                     by_token[tokens[place]].append((length + 1, place + 1))
             weights = {token: sum(3.0**length for length, _ in matches) for token, matches in by_token.items()}
-            for token in sorted(weights, key=lambda token: -weights[token])[:_BRANCHES]:
+            for token in sorted(weights, key=lambda token: -weights[token])[:BRANCHES]:
                 length, share = by_token[token][0][0] - 1, weights[token] / sum(weights.values())
                 child = draft.add(parent, token, share * length / (length + 2.5))
                 heapq.heappush(frontier, (-draft.value(child), child, by_token[token]))
@@ -68,51 +72,6 @@ class Lookup(Drafter):
         while length < min(place, self._LONGEST_MATCH) and tokens[place - 1 - length] == tokens[-1 - length]:
             length += 1
         return length
-
-
-class SmallModel(Drafter):
-    """A chain from a draft model, with its runners-up beside each link."""
-
-    def __init__(self, request: Request, model: DraftModel) -> None:
-        self._model, self._vocab = model, request.vocab
-        # With the same noise, the two models' samples agree far more often than independent ones would.
-        banned = tuple(token for token in request.sampling.banned if token < model.vocab)
-        self._request = replace(request, sampling=replace(request.sampling, banned=banned))
-        self._stored = 0
-
-    def prepare(self, prompt: Sequence[int]) -> None:
-        def prefill() -> Decoding:
-            yield Step(self._known(prompt), range(len(prompt)))
-
-        if len(prompt) < self._model.context:
-            self._model.run(prefill(), len(prompt), len(prompt))
-            self._stored = len(prompt)
-
-    def propose(self, tokens: list[int], hidden: Hidden, draft: Draft) -> None:
-        draft.max_depth = min(draft.max_depth, self._model.context - len(tokens))
-        if draft.max_depth > 0:
-            self._model.run(self._drafting(self._known(tokens), draft), len(tokens) + draft.max_depth, len(tokens))
-
-    def _known(self, tokens: Sequence[int]) -> list[int]:
-        """Models that share a tokenizer may pad their vocabularies differently."""
-        return list(tokens) if self._vocab <= self._model.vocab else [token % self._model.vocab for token in tokens]
-
-    def _drafting(self, tokens: list[int], draft: Draft) -> Decoding:
-        cost, start, tip = self._model.cost, 0, ROOT
-        rows, self._stored = len(tokens) - self._stored, len(tokens)
-        while tip == ROOT or draft.worth_extending(tip, draft.rates.first_choices, cost.seconds(1, len(tokens))):
-            query = self._request.query(len(tokens) - start - 1, len(tokens), tokens)._replace(top=_BRANCHES)
-            if self._model.vocab != self._vocab:  # the options' token ids may not fit
-                query = query._replace(sampling=replace(query.sampling, bias=(), banned=()), allowed=None)
-            (answer,) = yield Step(tokens[start:], range(start, len(tokens)), [query])
-            draft.seconds += cost.seconds(rows, len(tokens), 1)
-            if answer.token >= self._vocab:
-                return
-            parent, tip = tip, draft.add(tip, answer.token, answer.confidence)
-            for token, logprob in zip(answer.top_tokens, answer.top_logprobs, strict=True):
-                if token < self._vocab:
-                    draft.add(parent, token, math.exp(logprob))
-            start, rows, tokens = len(tokens), 1, [*tokens, answer.token]
 
 
 class Heads(Drafter):
@@ -129,12 +88,9 @@ class Heads(Drafter):
         for head in range(self._heads.count):
             if not parents:
                 return
-            guesses = self._heads.guess(head, hidden, 2 * _BRANCHES)
+            guesses = self._heads.guess(head, hidden, 2 * BRANCHES)
             draft.seconds += self._seconds
-            children = [draft.add(parent, *guess) for parent in parents for guess in guesses]
-            likelihood = draft.rates.first_choices
-            promising = (child for child in children if draft.worth_extending(child, likelihood, self._seconds))
-            parents = sorted(promising, key=lambda child: -draft.value(child))[:_BRANCHES]
+            parents = add_level(draft, parents, guesses, self._seconds)
 
 
 class UsersOwn(Drafter):

@@ -8,7 +8,8 @@ from typing import Literal, get_args
 from tilefill.decoding.checks import one_of, whole_number
 from tilefill.decoding.request import Decoding, Request
 from tilefill.decoding.services import DraftHeads
-from tilefill.decoding.speculation.drafters import Drafter, DraftFunction, Heads, Lookup, SmallModel, UsersOwn
+from tilefill.decoding.speculation.drafters import Drafter, DraftFunction, Heads, Lookup, UsersOwn
+from tilefill.decoding.speculation.model_drafters import DiffusionModel, SmallModel
 from tilefill.decoding.speculation.pruner import MAX_GUESSES, ROOT, Draft, FixedShape, Pruner
 from tilefill.errors import InvalidOption
 from tilefill.step import Edit, Emit, Keep, Step
@@ -60,7 +61,9 @@ class Speculative:
         if self.draft == "ngram":
             return Lookup()
         loaded = request.services.drafter(os.fspath(self.draft))
-        return Heads(request, loaded) if isinstance(loaded, DraftHeads) else SmallModel(request, loaded)
+        if isinstance(loaded, DraftHeads):
+            return Heads(request, loaded)
+        return DiffusionModel(request, loaded, loaded.rules) if loaded.rules else SmallModel(request, loaded)
 
 
 def _decode(request: Request, drafter: Drafter, pruner: Pruner) -> Decoding:

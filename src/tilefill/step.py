@@ -13,6 +13,8 @@ from typing import Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilefill.errors import InvalidOption
+
 PAGE_SLOTS = 32
 SPARE_PAGES = 5
 """Beyond its own positions, a request may copy one shared page and use scratch slots."""
@@ -163,6 +165,14 @@ class Emit(NamedTuple):
     """Best first, with the tokens of a search's winner."""
     answers: Sequence[Answer] = ()
     """Those that chose the tokens, which give their log-probabilities."""
+
+
+def steps_in(message: object) -> list[Step]:
+    """Of what a decoder yielded, if that is no Emit."""
+    steps = message if isinstance(message, list) else [message]
+    if not steps or not all(isinstance(step, Step) for step in steps):
+        raise InvalidOption(f"the decoder yielded {message!r:.40}; yield a Step, a list of steps or an Emit")
+    return steps
 
 
 def noise_key(seed: int, position: int, step: int = 0, candidate: int = 0) -> int:

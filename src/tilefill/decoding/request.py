@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from tilefill.cost import CostTable
 from tilefill.decoding.services import Grammar, Services
+from tilefill.errors import InvalidOption
 from tilefill.graph.spec import DiffusionRules
 from tilefill.step import Emit, Query, Sampling, Step, noise_key
 
@@ -53,3 +54,15 @@ class Request:
 
 Decoding = Generator[Step | list[Step] | Emit, Any, None]
 Decoder = Callable[[Request], Decoding]
+
+
+def start_decoding(decoder: Decoder, request: Request) -> Decoding:
+    decoding = decoder(request)
+    if not isinstance(decoding, Generator):
+        raise InvalidOption(f"the decoder returned {decoding!r:.40}; it must be a generator that yields steps")
+    return decoding
+
+
+def answers_at_once(decoder: Decoder | None) -> int:
+    """Only searches write more than one, and each takes rows and KV of its own."""
+    return getattr(decoder, "_answers", 1)

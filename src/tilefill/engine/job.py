@@ -9,7 +9,7 @@ from tilefill.engine.pages import KvSequence, PagePool
 from tilefill.engine.prefix_cache import PrefixCache
 from tilefill.engine.work import Work
 from tilefill.errors import InvalidOption
-from tilefill.step import Edit, Emit, Fork, Keep, Move, Step
+from tilefill.step import Edit, Emit, Fork, Keep, Move, Step, steps_in
 
 
 class Job:
@@ -59,9 +59,7 @@ class Job:
         except StopIteration:
             return False
         self._yielded_list = isinstance(message, list)
-        steps = message if isinstance(message, list) else [message]
-        if not steps or not all(isinstance(step, Step) for step in steps):
-            raise InvalidOption(f"the decoder yielded {message!r:.40}; yield a Step, a list of steps or an Emit")
+        steps = steps_in(message)
         if len({index(step.sequence) for step in steps}) < len(steps):
             raise InvalidOption("the decoder yielded two steps for one sequence; join them, or fork the sequence")
         for step in steps:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import NormalDist
 
+from tilefill.decoding.request import answers_at_once
 from tilefill.errors import ContextOverflow
 from tilefill.evaluate.journal import Journal, Outcome
 from tilefill.evaluate.tasks import Exam, Task
@@ -50,7 +51,7 @@ def answer_tasks(
     ]
     if pending:  # Nothing runs, but any draft or reward model loads, outside the timing.
         model.stream(pending[0][1], **keywords).close()
-    size = max(1, min(_BATCH, _BATCH_ROWS // getattr(options.decoder, "_answers", 1))) if together else 1
+    size = max(1, min(_BATCH, _BATCH_ROWS // answers_at_once(options.decoder))) if together else 1
     with progress_bar("Answering", len(pending)) as advance:
         for first in range(0, len(pending), size):
             batch = dict(pending[first : first + size])

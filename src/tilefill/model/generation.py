@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilefill import host
 from tilefill.decoding.default import default_decoder
-from tilefill.decoding.request import Request
+from tilefill.decoding.request import Request, answers_at_once, start_decoding
 from tilefill.engine.job import Job
 from tilefill.errors import InvalidOption
 from tilefill.loading.runtime import Runtime
@@ -40,14 +40,12 @@ class Generation:
         self._simulated_first: float | None = None
         decoder = options.decoder or default_decoder(request.rules)
         preparing = time.perf_counter()
-        decoding = decoder(replace(request, services=services))
+        decoding = start_decoding(decoder, replace(request, services=services))
         # Loading a draft or reward model is no part of the request's time.
         self._started = self._last_at = started + time.perf_counter() - preparing
-        if not isinstance(decoding, Generator):
-            raise InvalidOption(f"the decoder returned {decoding!r:.40}; it must be a generator that yields steps")
         shared = 0 if runtime.spec.sees_ahead else len(request.prompt) // PAGE_SLOTS
         own = pages_for(len(request.prompt) + request.max_tokens + len(request.suffix)) + SPARE_PAGES - shared
-        copies = getattr(decoder, "_answers", 1) * (2 if request.two_paths else 1)
+        copies = answers_at_once(decoder) * (2 if request.two_paths else 1)
         self.job = Job(decoding, shared + own * copies, self._deliver)
 
     def chunks(self) -> Generator[Chunk, None, None]:

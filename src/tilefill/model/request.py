@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilefill.decoding.checks import whole_number
-from tilefill.decoding.request import Request
+from tilefill.decoding.request import Request, answers_at_once
 from tilefill.errors import ContextOverflow, InvalidOption, OutOfMemory
 from tilefill.loading.runtime import Runtime
 from tilefill.model.options import MAX_PROMPT_BYTES, Options, Prompt
@@ -63,7 +63,7 @@ def prompt_tokens(runtime: Runtime, prompt: Prompt, options: Options) -> list[in
 
 def _affordable_tokens(runtime: Runtime, given: int, wanted: int, options: Options) -> int:
     """One answer always has its KV pages, but a search's many may not."""
-    answers, capacity = getattr(options.decoder, "_answers", 1), runtime.engine.pool.capacity
+    answers, capacity = answers_at_once(options.decoder), runtime.engine.pool.capacity
     own = given if runtime.spec.sees_ahead else given % PAGE_SLOTS
     fitting = (capacity - pages_for(given)) // answers * PAGE_SLOTS - own
     if answers == 1 or wanted <= fitting:

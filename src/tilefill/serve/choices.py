@@ -8,6 +8,7 @@ from dataclasses import asdict
 from statistics import fmean
 from typing import Any
 
+from tilefill.decoding.request import answers_at_once
 from tilefill.decoding.search.beam import Beam
 from tilefill.decoding.search.best_of import MAX_CANDIDATES
 from tilefill.model.generation import Generation
@@ -34,7 +35,7 @@ def generations(
         own["decoder"] = own["decoder"] or service.decoder
         if made > 1 and isinstance(own["decoder"], Beam):
             raise unsupported("n", "beams give one answer, with its candidates; drop n and best_of, or the decoder")
-        if made > 1 and made * getattr(own["decoder"], "_answers", 1) > MAX_CANDIDATES:
+        if made > 1 and made * answers_at_once(own["decoder"]) > MAX_CANDIDATES:
             raise unsupported("n", f"with this decoder, n makes over {MAX_CANDIDATES} candidates; lower it")
         return own
 

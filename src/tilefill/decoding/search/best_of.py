@@ -12,13 +12,13 @@ from tilefill.decoding.autoregressive import left_to_right
 from tilefill.decoding.checks import whole_number
 from tilefill.decoding.default import default_decoder
 from tilefill.decoding.diffusion.options import Diffusion
-from tilefill.decoding.request import Decoder, Decoding, Request
+from tilefill.decoding.request import Decoder, Decoding, Request, start_decoding
 from tilefill.decoding.search.lockstep import Lockstep, Strand, preview
 from tilefill.decoding.search.scorers import Attempt, Scorer, ScorerChoice, check_scorer, make_scorer
 from tilefill.decoding.search.vote import Ballot
 from tilefill.decoding.speculation.speculative import Speculative
 from tilefill.errors import InvalidOption
-from tilefill.step import Answer, Edit, Emit, Fork, Step, Truncate
+from tilefill.step import Answer, Edit, Emit, Fork, Step, Truncate, steps_in
 
 MAX_CANDIDATES = 64
 SEARCH_TEMPERATURE = 0.7
@@ -99,11 +99,7 @@ class _Writer:
     """One candidate: an ordinary decoder, moved onto sequences of its own. Sequence 0 keeps the prompt."""
 
     def __init__(self, request: Request, decoder: Decoder, count: int) -> None:
-        self._request, self._count, self._decoding = request, count, decoder(request)
-        if not isinstance(self._decoding, Generator):
-            raise InvalidOption(
-                f"the decoder returned {self._decoding!r:.40}; it must be a generator that yields steps"
-            )
+        self._request, self._count, self._decoding = request, count, start_decoding(decoder, request)
         self._is_plain, self._stored_prompt = decoder is left_to_right, _stored_prompt(request, decoder)
         self._logprobs: dict[tuple[int, int], float] = {}
         """For a decoder that emits no answers: by the position of the row that chose a token, and that token."""
@@ -120,11 +116,7 @@ class _Writer:
                     if not all(starmap(self._accept, zip_longest(message.tokens, message.answers))):
                         break
                     continue
-                steps = message if isinstance(message, list) else [message]
-                if not steps or not all(isinstance(step, Step) for step in steps):
-                    raise InvalidOption(
-                        f"the decoder yielded {message!r:.40}; yield a Step, a list of steps or an Emit"
-                    )
+                steps = steps_in(message)
                 moved = list(map(self._moved, steps))
                 reply = yield moved if isinstance(message, list) else moved[0]
                 for step, answers in zip(steps, reply if isinstance(message, list) else [reply], strict=True):

@@ -82,6 +82,11 @@ def test_a_failing_peer_is_one_line(bench, tmp_path):
     assert (status, out, err.count("\n"), "cannot load" in err) == (1, "", 1, True)
 
 
+def test_a_mixture_of_experts_needs_the_peers_own_model(bench, tmp_path):
+    status, out, err = bench("llada-moe", "-p", "8", "-n", "0", "--peer", fake_peer(tmp_path, ""))
+    assert (status, out, err.count("\n"), "--peer-model" in err) == (2, "", 1, True)
+
+
 def test_the_stand_in_has_every_parameter_in_llama_quantizes_types(tmp_path):
     spec = open_source(FIXTURES / "qwen2").spec
     write_stand_in(spec, "q4", tmp_path / "model.gguf")

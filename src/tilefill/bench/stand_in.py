@@ -9,19 +9,11 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from numpy.typing import NDArray
 
+from tilefill.errors import InvalidOption
+from tilefill.families.gguf import gguf_name
 from tilefill.graph.spec import ModelSpec
 
 _TYPES = {"q4": Type.Q4_0, "q8": Type.Q8_0, "f16": Type.F16, "f32": Type.F32}
-_NAMES = {
-    "embed": "token_embd.weight",
-    "norm": "output_norm.weight",
-    "head": "output.weight",
-    "o": "attn_output.weight",
-    **{name: f"{name}.weight" for name in ("attn_norm", "ffn_norm")},
-    **{name: f"attn_{name}.weight" for name in ("q", "k", "v", "q_norm", "k_norm")},
-    **{f"{name}_bias": f"attn_{name}.bias" for name in ("q", "k", "v")},
-    **{name: f"ffn_{name}.weight" for name in ("gate", "up", "down")},
-}
 
 
 def _random_row(inputs: int, kind: Type) -> NDArray[Any]:
@@ -36,6 +28,9 @@ def _random_row(inputs: int, kind: Type) -> NDArray[Any]:
 
 def write_stand_in(spec: ModelSpec, quant: str, path: Path) -> None:
     """Types follow llama-quantize, which keeps the output matrix of a Q4_0 file at 6 bits, or 8 if it must."""
+    if spec.experts or quant not in _TYPES:
+        kind = "a mixture of experts" if spec.experts else f"a model in {quant}"
+        raise InvalidOption(f"the peer gets no random twin of {kind}; give its GGUF file with --peer-model")
     writer = gguf.GGUFWriter(path, "qwen3" if spec.qk_norm else "qwen2" if spec.qkv_bias else "llama")
     writer.add_tokenizer_model("none")
     fine = Type.Q8_0 if spec.width % 256 else Type.Q6_K
@@ -56,8 +51,7 @@ def write_random_model(writer: gguf.GGUFWriter, spec: ModelSpec, body: Type, hea
     # One array for each shape. It must be contiguous, or NumPy writes it a byte at a time.
     matrices = cache(lambda shape, kind: np.tile(_random_row(shape[1], kind), (shape[0], 1)))
     for name, shape in spec.tensor_shapes().items():
-        layer, _, part = name.rpartition(".")
-        target = f"{layer.replace('layers', 'blk')}.{_NAMES[part]}".lstrip(".")
+        target = gguf_name(name)
         if len(shape) == 1:
             writer.add_tensor(target, np.ones(shape, np.float32))
             continue

@@ -33,7 +33,7 @@ _ARCHITECTURES = {
     "qwen2": _Architecture(qwen2.FAMILY),
     "qwen3": _Architecture(qwen3.FAMILY),
     "llada": _Architecture(llada.FAMILY, llada.KEYS, interleaved=True),
-    "llada-moe": _Architecture(llada_moe.FAMILY, Keys(ffn_width="expert_intermediate_size")),
+    "llada-moe": _Architecture(llada_moe.FAMILY, llada_moe.KEYS),
     "dream": _Architecture(dream.FAMILY, borrowed=True),
 }
 
@@ -124,10 +124,10 @@ def gguf_tensors(gguf: Gguf, spec: ModelSpec) -> dict[str, GgufTensor]:
     interleaved = _ARCHITECTURES[_architecture_name(gguf)].interleaved
     tensors = {}
     for neutral, shape in spec.tensor_shapes().items():
-        *layer, role = neutral.removeprefix("layers.").split(".")
+        role = neutral.rpartition(".")[2]
         if spec.experts and role.startswith("expert_"):
             shape = (spec.experts.count, shape[0] // spec.experts.count, shape[1])
-        tensor = _tensor(gguf, _TENSORS[role].format(*layer), shape)
+        tensor = _tensor(gguf, gguf_name(neutral), shape)
         tensors[neutral] = replace(tensor, interleaved=spec.head_dim) if interleaved and role in _ROTATED else tensor
     if unexpected := gguf.tensors.keys() - {_ROPE_FACTORS, *(tensor.name for tensor in tensors.values())}:
         tensor = gguf.tensors[min(unexpected)]
@@ -136,6 +136,11 @@ def gguf_tensors(gguf: Gguf, spec: ModelSpec) -> dict[str, GgufTensor]:
             "use another model, or another conversion of this one"
         )
     return tensors
+
+
+def gguf_name(neutral: str) -> str:
+    *layer, role = neutral.removeprefix("layers.").split(".")
+    return _TENSORS[role].format(*layer)
 
 
 def _architecture_name(gguf: Gguf) -> str:

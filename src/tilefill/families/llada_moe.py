@@ -9,13 +9,13 @@ from tilefill.graph.spec import DiffusionRules, ModelSpec
 
 MASK = 156895
 STOPS = (156892, 156900)  # <|endoftext|>, <|role_end|>
-_KEYS = Keys(ffn_width="expert_intermediate_size")
+KEYS = Keys(ffn_width="expert_intermediate_size")
 _DEFAULTS = {"max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
 
 
 def describe(config: Config, generation: Config) -> ModelSpec:
     config = config.with_defaults(_DEFAULTS)
-    spec = transformer_spec("llada-moe", config, generation, STOPS, _KEYS, partial_rotary=True)
+    spec = transformer_spec("llada-moe", config, generation, STOPS, KEYS, partial_rotary=True)
     config.require(
         attention_bias=(False,),
         moe_layer_freq=([1] * spec.layers,),
@@ -28,7 +28,7 @@ def describe(config: Config, generation: Config) -> ModelSpec:
     return replace(
         spec,
         qk_norm=config.flag("qk_layernorm"),
-        experts=plain_experts(config, _KEYS.ffn_width),
+        experts=plain_experts(config, KEYS.ffn_width),
         diffusion=DiffusionRules(config.token("mask_token_id", spec.vocab, MASK), shifted=False),
     )
 

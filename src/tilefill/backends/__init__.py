@@ -1,1 +1,1 @@
-"""Devices that run a graph. Each is one module that passes the shared suite in tests/backends."""
+"""Devices that run a graph. Each passes the shared suite in tests/backends."""

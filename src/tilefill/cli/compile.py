@@ -9,7 +9,7 @@ from tilefill import families
 from tilefill.backends.hexagon.buckets import DEFAULT_ROWS, Buckets, with_scratch
 from tilefill.backends.hexagon.chips import SOCS
 from tilefill.backends.hexagon.compiler import DEFAULT_TIMEOUT
-from tilefill.cli.options import packing_options
+from tilefill.cli.options import json_option, packing_options
 from tilefill.cli.output import counted, print_json
 from tilefill.errors import InvalidOption
 from tilefill.loading.compiling import CompileOptions, Outcome, PassFigures, compile_folder
@@ -42,7 +42,7 @@ _COLUMNS: Columns = {
 @click.option("-c", "--context", metavar="N,N", help="Context buckets. Default: 512, and one for load's default.")
 @click.option("--unshared", is_flag=True, help="Give each bucket its own weights, as the emulator needs.")
 @click.option("--timeout", type=float, metavar="S", default=DEFAULT_TIMEOUT, show_default=True, help="For each graph.")
-@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@json_option
 @packing_options
 def command(
     name: str,

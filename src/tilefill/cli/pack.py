@@ -4,7 +4,7 @@ from pathlib import Path
 
 import click
 
-from tilefill import families, host
+from tilefill import families
 from tilefill.cli.options import packing_options
 from tilefill.cli.prompts import prompt_from_file
 from tilefill.loading.packing import pack_folder
@@ -23,5 +23,5 @@ def command(name: str, output: Path, calibrate: Path | None, load: LoadOptions) 
     source = load.open(name)
     for caveat in families.caveats(source.spec):
         notice(f"Warning: {caveat}")
-    pack_folder(source, output, load.threads or host.default_threads(), text)
+    pack_folder(source, output, load.thread_count, text)
     notice(f"Packed {source.name} to {source.quant} in {output}: {size_text(source.weight_bytes)}.")

@@ -4,7 +4,6 @@ from contextlib import nullcontext
 
 import click
 
-from tilefill import host
 from tilefill.checkpoint.hub import newest_commits, offline_variable
 from tilefill.cli.options import packing_options
 from tilefill.cli.output import inert
@@ -24,6 +23,6 @@ def command(name: str, load: LoadOptions) -> None:
     with nullcontext() if offline else newest_commits():
         source = load.open(name)
         source.tokenizer()
-        source.weights(load.threads or host.default_threads())
+        source.weights(load.thread_count)
     unchecked = f" {offline} is set, so no newer version was looked for." if offline else ""
     notice(inert(f"{source.name} is ready, packed to {source.quant}: {size_text(source.weight_bytes)}.{unchecked}"))

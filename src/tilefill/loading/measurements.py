@@ -1,7 +1,6 @@
 """What is learnt by running a model on a device, kept in the cache so that later loads are quick and plan alike."""
 
 import contextlib
-import hashlib
 import json
 import shutil
 import time
@@ -16,7 +15,7 @@ from tilefill.backends.self_test import WrongNumbers
 from tilefill.checkpoint.packed import Packed
 from tilefill.cost import CostTable
 from tilefill.errors import DeviceUnavailable, InvalidOption, TilefillError
-from tilefill.files import cache_root, read_json, write_atomically
+from tilefill.files import cache_key, cache_root, read_json, write_atomically
 
 _Found = TypeVar("_Found")
 _ABSENCES, _ABSENCE_SECONDS = "absences", 3600
@@ -25,12 +24,8 @@ _UNFINISHED = "its last self-test never finished, so its driver may have crashed
 
 def _path(folder: str, packed: Packed, conditions: object) -> Path:
     shapes = [(tensor.shape, tensor.format.name) for tensor in packed.tensors.values()]
-    key = _key((conditions, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
+    key = cache_key((conditions, shapes, packed.spec.heads, Path(_native.__file__).stat().st_size))
     return cache_root() / folder / f"{key}.json"
-
-
-def _key(conditions: object) -> str:
-    return hashlib.sha256(repr(conditions).encode()).hexdigest()[:32]
 
 
 def kept_cost(packed: Packed, conditions: object, measure: Callable[[], CostTable]) -> CostTable:
@@ -77,7 +72,7 @@ def kept_verdict(packed: Packed, conditions: object, test: Callable[[], None], r
 
 def kept_absence(conditions: object, search: Callable[[], list[_Found]]) -> list[_Found]:
     """Loading a driver takes time and memory, so a search that found nothing is not repeated for an hour."""
-    path = cache_root() / _ABSENCES / _key(conditions)
+    path = cache_root() / _ABSENCES / cache_key(conditions)
     with contextlib.suppress(OSError):
         if 0 <= time.time() - path.stat().st_mtime < _ABSENCE_SECONDS:
             return []

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 TILE = 32
+LARGEST_HALF = 65504.0
 CODE_TABLE = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 """The uneven grid of GGUF's IQ4 types."""
 

@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tilefill.tiles.formats import TILE, Format
+from tilefill.tiles.formats import LARGEST_HALF, TILE, Format
 from tilefill.tiles.quantize import Floats, Quantized, dequantize, quantize
 
 Bytes = NDArray[np.uint8]
 _QUADS = TILE // 4
-_LARGEST_HALF = 65504.0
 
 
 class Tensor(NamedTuple):
@@ -72,7 +71,7 @@ def pack(weights: NDArray[np.floating[Any]], format: Format, importance: Floats 
     if format.is_integer:
         return pack_quantized(quantize(weights.astype(np.float32, copy=False), format, importance), format)
     if format.bits == 16 and weights.itemsize > 2:
-        weights = np.clip(weights, -_LARGEST_HALF, _LARGEST_HALF)
+        weights = np.clip(weights, -LARGEST_HALF, LARGEST_HALF)
     elements = weights.astype(f"<f{format.bits // 8}", copy=False)
     return _tile_view(elements, TILE).copy().reshape(-1).view(np.uint8)
 

@@ -20,12 +20,12 @@ from tilefill.backends.hexagon.ports import RESIDUAL_SCALE, inputs_of, outputs_o
 from tilefill.backends.hexagon.rows import Part, mask, parts_of, query_gain, rotation
 from tilefill.backends.hexagon.sessions import OpenGroups
 from tilefill.backends.hexagon.stages import Stage, stages_of, time_shares
-from tilefill.backends.hexagon.weights import LARGEST_HALF
 from tilefill.backends.hexagon.window import Window
 from tilefill.checkpoint.packed import Packed
 from tilefill.errors import DeviceUnavailable
 from tilefill.graph.ops import lower
 from tilefill.step import PAGE_SLOTS, Answer
+from tilefill.tiles.formats import LARGEST_HALF
 from tilefill.tiles.quantize import Floats
 
 _MAGNITUDE, _SATURATED = 0x7FFF, np.float16(LARGEST_HALF).view(np.uint16)

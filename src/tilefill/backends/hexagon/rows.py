@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 
 from tilefill.backends.accelerator import Halves
 from tilefill.backends.base import Batch
-from tilefill.backends.hexagon.weights import LARGEST_HALF
 from tilefill.graph.spec import ModelSpec
 from tilefill.step import pages_for
+from tilefill.tiles.formats import LARGEST_HALF
 
 
 class Part(NamedTuple):

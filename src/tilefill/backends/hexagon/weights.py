@@ -6,11 +6,10 @@ from typing import NamedTuple
 import numpy as np
 
 from tilefill.backends.accelerator import Halves
-from tilefill.tiles.formats import CODE_TABLE, FORMATS, Format
+from tilefill.tiles.formats import CODE_TABLE, FORMATS, LARGEST_HALF, Format
 from tilefill.tiles.layout import Bytes, Tensor, unpack, unpack_quantized
 from tilefill.tiles.quantize import quantize
 
-LARGEST_HALF = 65504.0
 _WIDE = FORMATS["q8"]
 
 

@@ -1,7 +1,6 @@
 """Chooses the products' shapes by trying them, once for each device and driver."""
 
 import contextlib
-import hashlib
 import json
 from collections.abc import Iterable
 from itertools import product, takewhile
@@ -13,7 +12,7 @@ import pyopencl as cl
 from tilefill.backends.opencl.driver import Queue, Target, first_line, source
 from tilefill.backends.opencl.products import Gemm, Gemv, Norm, Tuning, multiply, operands, upload
 from tilefill.errors import DeviceUnavailable, TilefillError
-from tilefill.files import cache_root, read_json, write_atomically
+from tilefill.files import cache_key, cache_root, read_json, write_atomically
 from tilefill.tiles.formats import FORMATS, TILE
 from tilefill.tiles.layout import Tensor, pack_quantized, unpack
 from tilefill.tiles.quantize import Quantized
@@ -34,7 +33,7 @@ def candidates(target: Target) -> tuple[list[Gemm], list[Gemv]]:
 
 def tuned(target: Target) -> Tuning:
     identity = target.name, target.build, source("gemm.cl"), source("gemv.cl")
-    path = cache_root() / "opencl" / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.json"
+    path = cache_root() / "opencl" / f"{cache_key(identity)}.json"
     with contextlib.suppress(TilefillError):
         stored = json.dumps(read_json(path))
         for choice in product(*candidates(target), (1, *_FEW_ROWS)):

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from tilefill.checkpoint.gguf.blocks import BlockType
 from tilefill.checkpoint.stored import consecutive, read_into, require_finite
 from tilefill.errors import UnsupportedModel
-from tilefill.tiles.formats import TILE, Format
+from tilefill.tiles.formats import LARGEST_HALF, TILE, Format
 from tilefill.tiles.layout import Bytes, pack, pack_quantized
 from tilefill.tiles.quantize import Floats, Quantized, dequantize
 
 _CACHED_WEIGHTS = 1 << 19
 """Converted at once. More would spill each pass of NumPy out of the cache, and into pages that must be faulted in."""
-_LARGEST_HALF = float(np.finfo(np.float16).max)
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ class GgufTensor:
         return weights.astype(np.float32, copy=False)
 
     def _require_halves(self, *parts: NDArray[Any]) -> None:
-        if any(max(part.max(), -part.min()) > _LARGEST_HALF for part in parts):
+        if any(max(part.max(), -part.min()) > LARGEST_HALF for part in parts):
             raise UnsupportedModel(
                 f"{self.path} has values in {self.name} that overflow float16, so it is probably damaged; "
                 "download or export it again"

@@ -1,6 +1,11 @@
 cmake_minimum_required(VERSION 3.18)
 project(tilefill LANGUAGES CXX)
 
+# MSVC lacks the kernels' vector types, and GCC misaligns them on Windows's stack.
+if(WIN32 AND NOT (MINGW AND CMAKE_CXX_COMPILER_ID STREQUAL "Clang"))
+  message(FATAL_ERROR "On Windows, tilefill needs Clang for MinGW, such as llvm-mingw's; see docs/building.md")
+endif()
+
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
@@ -17,6 +22,8 @@ add_library(core STATIC
   csrc/ops/projections.cpp csrc/ops/rows.cpp)
 target_compile_options(core PRIVATE -Wall)
 target_link_libraries(core PUBLIC Threads::Threads)
+# Windows does not come with MinGW's C++ library.
+target_link_options(core INTERFACE $<$<PLATFORM_ID:Windows>:-static>)
 include(cmake/kernels.cmake)
 
 option(TILEFILL_NATIVE_TESTS "Build the native tests instead of the Python module" OFF)

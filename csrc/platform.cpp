@@ -1,14 +1,21 @@
 #include "platform.h"
 
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
+#include <algorithm>
 #include <cerrno>
 #include <new>
 #include <stdexcept>
 #include <system_error>
+
+#if defined(_WIN32)
+#define NOMINMAX 1
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#else
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#endif
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -80,15 +87,125 @@ const Kernels& find_kernels(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernels named " + name);
 }
 
+#if defined(_WIN32)
+
+namespace {
+
+// Windows counts all of it against the commit limit at once, but it too takes memory only when touched.
+void* map_pages(size_t bytes) { return VirtualAlloc(nullptr, bytes, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+void unmap_pages(void* data, size_t) { VirtualFree(data, 0, MEM_RELEASE); }
+
+ReadError system_failure() { return ReadError("Windows error " + std::to_string(GetLastError())); }
+
+std::wstring widened(const std::string& utf8) {
+  std::wstring wide(utf8.size(), L'\0');
+  wide.resize(MultiByteToWideChar(CP_UTF8, 0, utf8.data(), int(utf8.size()), wide.data(), int(wide.size())));
+  return wide;
+}
+
+}  // namespace
+
+long process_id() { return GetCurrentProcessId(); }
+
+struct DirectFile::Handle {
+  explicit Handle(const std::string& path) {
+    const std::wstring wide = widened(path);
+    file = CreateFileW(wide.c_str(), GENERIC_READ, FILE_SHARE_READ | FILE_SHARE_WRITE | FILE_SHARE_DELETE, nullptr,
+                       OPEN_EXISTING, FILE_FLAG_NO_BUFFERING, nullptr);
+    if (file == INVALID_HANDLE_VALUE) throw system_failure();
+  }
+  ~Handle() { CloseHandle(file); }
+
+  Stamp stamp() const {
+    BY_HANDLE_FILE_INFORMATION status{};
+    GetFileInformationByHandle(file, &status);
+    return {int64_t(status.nFileSizeHigh) << 32 | status.nFileSizeLow, status.ftLastWriteTime.dwHighDateTime,
+            status.ftLastWriteTime.dwLowDateTime};
+  }
+
+  size_t read_some(size_t offset, size_t most, uint8_t* to) const {
+    OVERLAPPED place{};
+    place.Offset = DWORD(offset);
+    place.OffsetHigh = DWORD(offset >> 32);
+    DWORD count = 0;
+    if (!ReadFile(file, to, DWORD(most), &count, &place) && GetLastError() != ERROR_HANDLE_EOF) throw system_failure();
+    return count;
+  }
+
+  HANDLE file;
+};
+
+#else
+
+namespace {
+
+void* map_pages(size_t bytes) {
+  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (data == MAP_FAILED) return nullptr;
+#if defined(MADV_HUGEPAGE)
+  madvise(data, bytes, MADV_HUGEPAGE);
+#endif
+  return data;
+}
+
+void unmap_pages(void* data, size_t bytes) { munmap(data, bytes); }
+
+ReadError system_failure() { return ReadError(std::generic_category().message(errno)); }
+
+}  // namespace
+
 long process_id() { return getpid(); }
+
+struct DirectFile::Handle {
+  explicit Handle(const std::string& path) : file(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
+    if (file < 0) throw system_failure();
+#if defined(__APPLE__)
+    direct = fcntl(file, F_NOCACHE, 1) == 0;
+#else
+    // Some file systems refuse. Their pages are dropped after each read instead.
+    direct = fcntl(file, F_SETFL, O_DIRECT) == 0;
+    posix_fadvise(file, 0, 0, POSIX_FADV_RANDOM);
+#endif
+    drop_cached();
+  }
+  ~Handle() { close(file); }
+
+  Stamp stamp() const {
+    struct stat status{};
+    fstat(file, &status);
+#if defined(__APPLE__)
+    return {status.st_size, status.st_mtimespec.tv_sec, status.st_mtimespec.tv_nsec};
+#else
+    return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+#endif
+  }
+
+  size_t read_some(size_t offset, size_t most, uint8_t* to) const {
+    constexpr size_t kCachedStep = 4 << 20;
+    ssize_t count;
+    while ((count = pread(file, to, direct ? most : std::min(most, kCachedStep), offset)) < 0) {
+      if (errno != EINTR) throw system_failure();
+    }
+    if (!direct) drop_cached();
+    return count;
+  }
+
+  void drop_cached() const {
+#if !defined(__APPLE__)
+    posix_fadvise(file, 0, 0, POSIX_FADV_DONTNEED);
+#endif
+  }
+
+  const int file;
+  bool direct;
+};
+
+#endif
 
 Pages::Pages(size_t bytes) : bytes_(bytes) {
   if (bytes == 0) return;
-  data_ = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (data_ == MAP_FAILED) throw std::bad_alloc();
-#if defined(MADV_HUGEPAGE)
-  madvise(data_, bytes, MADV_HUGEPAGE);
-#endif
+  data_ = map_pages(bytes);
+  if (!data_) throw std::bad_alloc();
 }
 
 Pages& Pages::operator=(Pages&& other) noexcept {
@@ -98,59 +215,22 @@ Pages& Pages::operator=(Pages&& other) noexcept {
 }
 
 Pages::~Pages() {
-  if (data_) munmap(data_, bytes_);
+  if (data_) unmap_pages(data_, bytes_);
 }
 
-namespace {
+DirectFile::DirectFile(const std::string& path) : handle_(std::make_unique<Handle>(path)), opened_(handle_->stamp()) {}
 
-ReadError system_failure() { return ReadError(std::generic_category().message(errno)); }
-
-void drop_cached([[maybe_unused]] int descriptor) {
-#if !defined(__APPLE__)
-  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
-#endif
-}
-
-}  // namespace
-
-DirectFile::DirectFile(const std::string& path) : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC)) {
-  if (descriptor_ < 0) throw system_failure();
-#if defined(__APPLE__)
-  direct_ = fcntl(descriptor_, F_NOCACHE, 1) == 0;
-#else
-  // Some file systems refuse. Their pages are dropped after each read instead.
-  direct_ = fcntl(descriptor_, F_SETFL, O_DIRECT) == 0;
-  posix_fadvise(descriptor_, 0, 0, POSIX_FADV_RANDOM);
-#endif
-  drop_cached(descriptor_);
-  opened_ = stamp();
-}
-
-DirectFile::~DirectFile() { close(descriptor_); }
-
-DirectFile::Stamp DirectFile::stamp() const {
-  struct stat status{};
-  fstat(descriptor_, &status);
-#if defined(__APPLE__)
-  return {status.st_size, status.st_mtimespec.tv_sec, status.st_mtimespec.tv_nsec};
-#else
-  return {status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-#endif
-}
+DirectFile::~DirectFile() = default;
 
 void DirectFile::read(size_t offset, size_t bytes, uint8_t* to) const {
-  constexpr size_t kCachedStep = 4 << 20;
+  // macOS and Windows count a read's bytes in 32 bits.
+  constexpr size_t kLongestRead = 1 << 30;
   for (size_t done = 0; done < bytes;) {
-    const size_t wanted = padded(bytes) - done;
-    const ssize_t count =
-        pread(descriptor_, to + done, direct_ ? wanted : std::min(wanted, kCachedStep), offset + done);
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) throw system_failure();
-    if (!direct_) drop_cached(descriptor_);
+    const size_t count = handle_->read_some(offset + done, std::min(padded(bytes) - done, kLongestRead), to + done);
     done += count;
-    if (done < bytes && (count == 0 || stamp() != opened_)) throw ReadError("it has been cut short");
+    if (done < bytes && (count == 0 || handle_->stamp() != opened_)) throw ReadError("it has been cut short");
   }
-  if (stamp() != opened_) throw ReadError("it has changed since the model was loaded");
+  if (handle_->stamp() != opened_) throw ReadError("it has changed since the model was loaded");
 }
 
 }  // namespace tilefill

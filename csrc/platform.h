@@ -4,8 +4,10 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/kernels.h"
@@ -53,6 +55,7 @@ class DirectFile {
   static constexpr size_t kAlignment = 4096;
   static size_t padded(size_t bytes) { return (bytes + kAlignment - 1) / kAlignment * kAlignment; }
 
+  // On Windows the path is UTF-8.
   explicit DirectFile(const std::string& path);
   DirectFile(const DirectFile&) = delete;
   ~DirectFile();
@@ -62,11 +65,10 @@ class DirectFile {
 
  private:
   using Stamp = std::array<int64_t, 3>;
-  Stamp stamp() const;
+  struct Handle;
 
-  int descriptor_;
-  bool direct_ = false;
-  Stamp opened_;
+  const std::unique_ptr<Handle> handle_;
+  const Stamp opened_;
 };
 
 }  // namespace tilefill

@@ -25,7 +25,7 @@ class ReadError(Exception): ...
 
 class DirectFile:
     def __init__(self, path: bytes, /) -> None: ...
-    def read(self, read: _Read, memory: NDArray[np.uint8], /) -> None: ...
+    def read(self, read: _Read, memory: NDArray[np.uint8]) -> None: ...
 
 class Executor:
     def __init__(
@@ -50,7 +50,6 @@ class Executor:
         memory: NDArray[np.uint8],
         transfers: Sequence[tuple[int, int, Sequence[_Read]]],  # first op, last op, reads
         overlap: bool,
-        /,
     ) -> None: ...
     def add_project(
         self,
@@ -89,7 +88,6 @@ class Executor:
         substitutes: Sequence[tuple[int, int, int]],
         queries: Sequence[_Query],
         inputs: _Floats | None = None,
-        /,
     ) -> list[tuple[Any, ...]]:
         """One pass, without the GIL. Returns the fields of `step.Answer` for each query."""
     def multiply(self, matrix: Matrix, row: _Floats, /) -> _Floats: ...

@@ -1,11 +1,12 @@
-"""What this machine offers: cores, memory and a name."""
+"""What this machine offers: cores, memory and a name. Calls that differ between operating systems belong here."""
 
 import contextlib
 import ctypes
 import gc
+import mmap
 import os
 import platform
-import resource
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +15,8 @@ import psutil
 
 # Cores below this share of the fastest one's capacity hold a pass back more than they help it.
 _LITTLE_CORE = 0.6
+# In each version of control groups: the files with the limit and the usage, and the prefix of the statistics.
+_MEMORY_FILES = (("memory.max", "memory.current", ""), ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"))
 
 
 def _read(path: Path) -> str:
@@ -26,6 +29,14 @@ def _read(path: Path) -> str:
 def _number(path: Path) -> int | None:
     text = _read(path)
     return int(text) if text.isdigit() else None
+
+
+def _sysctl(name: str) -> str:
+    """Empty except on macOS."""
+    if sys.platform == "darwin":
+        with contextlib.suppress(OSError):
+            return subprocess.run(["/usr/sbin/sysctl", "-n", name], capture_output=True, text=True).stdout.strip()
+    return ""
 
 
 def _cgroups(controller: str, root: Path) -> Iterator[Path]:
@@ -47,6 +58,17 @@ def _cpu_quotas(root: Path) -> Iterator[float]:
             yield int(quota) / int(period)
 
 
+def _memory_allowances(root: Path) -> Iterator[int]:
+    """What each limit leaves. Cached files count as free, since the kernel drops them to stay within it."""
+    for group in _cgroups("memory", root):
+        for limit_file, usage_file, prefix in _MEMORY_FILES:
+            if limit := _number(group / limit_file):
+                statistics = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+                cached = sum(int(statistics.get(f"{prefix}{state}_file", 0)) for state in ("active", "inactive"))
+                held = max(0, (_number(group / usage_file) or 0) - cached)
+                yield max(0, limit - held)
+
+
 def _fast_cores(cpus: set[int], root: Path) -> int:
     folders = [root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in cpus]
     speeds = [_number(cpu / "cpu_capacity") or _number(cpu / "cpufreq/cpuinfo_max_freq") or 0 for cpu in folders]
@@ -59,16 +81,13 @@ def default_threads(root: Path = Path("/")) -> int:
     if hasattr(os, "sched_getaffinity"):
         cores = _fast_cores(os.sched_getaffinity(0), root)
     else:
-        cores = psutil.cpu_count(logical=False) or 1
+        cores = int(_sysctl("hw.perflevel0.physicalcpu") or psutil.cpu_count(logical=False) or 1)
     return max(1, int(min([cores, *_cpu_quotas(root)])))
 
 
 def available_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping, within the container's limit."""
-    limits = [
-        _number(group / name) for group in _cgroups("memory", root) for name in ("memory.max", "memory.limit_in_bytes")
-    ]
-    return min([psutil.virtual_memory().available, *(limit for limit in limits if limit)])
+    """Bytes that can be had without swapping, within what is left of the container's limit."""
+    return min([psutil.virtual_memory().available, *_memory_allowances(root)])
 
 
 def peak_memory() -> int:
@@ -77,6 +96,10 @@ def peak_memory() -> int:
     for line in _read(Path("/proc/self/status")).splitlines():
         if line.startswith("VmHWM:"):
             return int(line.split()[1]) * 1024
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
@@ -87,12 +110,31 @@ def resident_memory() -> int:
 def release_free_memory() -> None:
     """glibc keeps what has been freed, and it counts as resident."""
     gc.collect()
-    with contextlib.suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(0)
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(0)
+
+
+def prefer_huge_pages(mapping: mmap.mmap) -> None:
+    if sys.platform == "linux":
+        with contextlib.suppress(AttributeError, OSError):
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+
+
+def private_pages(size: int) -> mmap.mmap:
+    """Zeroed and page-aligned. Memory is taken only when touched."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
 
 
 def cpu_name() -> str:
     with contextlib.suppress(StopIteration):
         line = next(line for line in _read(Path("/proc/cpuinfo")).splitlines() if line.startswith("model name"))
         return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()
+    return _sysctl("machdep.cpu.brand_string") or platform.processor() or platform.machine()
+
+
+def last_change_ns(status: os.stat_result) -> int:
+    """On Windows, st_ctime is when the file was created."""
+    return status.st_mtime_ns if sys.platform == "win32" else status.st_ctime_ns

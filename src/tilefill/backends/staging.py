@@ -1,11 +1,8 @@
 """Weights under a memory budget: residents read once, and slots for the rest, all past the page cache."""
 
-import mmap
-from contextlib import suppress
-
 import numpy as np
 
-from tilefill import _native
+from tilefill import _native, host
 from tilefill.checkpoint.packed import Packed
 from tilefill.errors import CorruptFile
 from tilefill.graph.residency import ALIGNMENT, Residency
@@ -14,9 +11,8 @@ from tilefill.tiles.layout import Bytes, Tensor
 
 def huge_pages(size: int) -> Bytes:
     """Direct reads pin their pages one by one, so large ones make them several times quicker."""
-    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    mapping = host.private_pages(size)
+    host.prefer_huge_pages(mapping)
     return np.frombuffer(mapping, np.uint8)
 
 

@@ -38,6 +38,6 @@ def pack_folder(source: Source, target: Path, threads: int, calibration_text: st
 
     with new_folder(target.resolve()) as folder:
         for name, text in tokenizer.files().items():
-            (folder / name).write_text(text, encoding="utf-8")
+            (folder / name).write_bytes(text.encode())
         with threadpool_limits(threads):  # calibration is mostly BLAS
             write_packed(folder, spec, source.quant, origin, formats, source.checked(bands))

@@ -167,7 +167,7 @@ class Emit(NamedTuple):
     """Those that chose the tokens, which give their log-probabilities."""
 
 
-def steps_in(message: object) -> list[Step]:
+def steps_in(message: Step | list[Step]) -> list[Step]:
     """Of what a decoder yielded, if that is no Emit."""
     steps = message if isinstance(message, list) else [message]
     if not steps or not all(isinstance(step, Step) for step in steps):

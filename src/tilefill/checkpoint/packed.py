@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import json
 import mmap
 import os
@@ -16,10 +15,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilefill import host
 from tilefill.checkpoint.recipe import packed_size
-from tilefill.checkpoint.stored import read_bytes
+from tilefill.checkpoint.stored import unreadable
 from tilefill.errors import CorruptFile, TilefillError, UnsupportedModel
-from tilefill.files import cache_root, read_json
+from tilefill.files import cache_key, cache_root, read_json
 from tilefill.graph.residency import ALIGNMENT
 from tilefill.graph.spec import ModelSpec
 from tilefill.progress import progress_bar, size_text
@@ -90,12 +90,12 @@ def write_packed(
         file.flush()
         os.fsync(file.fileno())
     model = {"spec": spec.to_json(), "quant": quant, "origin": origin, "tensors": entries}
-    manifest = {"format": _FORMAT, "version": _VERSION, "crc32": _checksum(model), "model": model}
+    manifest = {"format": _FORMAT, "version": _VERSION, "crc32": json_checksum(model), "model": model}
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n", encoding="utf-8")
 
 
-def _checksum(model: object) -> int:
-    return zlib.crc32(json.dumps(model, sort_keys=True).encode())
+def json_checksum(content: object) -> int:
+    return zlib.crc32(json.dumps(content, sort_keys=True).encode())
 
 
 def read_manifest(folder: Path) -> Manifest:
@@ -104,7 +104,7 @@ def read_manifest(folder: Path) -> Manifest:
     if manifest.get("format") == _FORMAT and manifest.get("version") != _VERSION:
         raise UnsupportedModel(f"{path} has format version {manifest.get('version')!r}; upgrade tilefill to open it")
     model = manifest.get("model")
-    if not isinstance(model, dict) or manifest.get("crc32") != _checksum(model):
+    if not isinstance(model, dict) or manifest.get("crc32") != json_checksum(model):
         raise CorruptFile(f"{path} is damaged or has been edited; copy or pack the model again")
     try:
         spec, stored = ModelSpec.from_json(model["spec"]), model["tensors"]
@@ -124,8 +124,7 @@ def open_packed(folder: Path) -> Packed:
             mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     except (OSError, ValueError) as error:
         raise CorruptFile(f"cannot read {path} ({error}); copy or pack the model again") from error
-    with contextlib.suppress(AttributeError, OSError):
-        mapping.madvise(mmap.MADV_HUGEPAGE)
+    host.prefer_huge_pages(mapping)
     data, tensors = np.frombuffer(mapping, np.uint8), {}
     for name, shape in manifest.spec.tensor_shapes().items():
         format, start, _ = manifest.entries[name]
@@ -135,11 +134,11 @@ def open_packed(folder: Path) -> Packed:
 
     # Any write changes the file's times, so a file that has passed once need not be read again.
     identity = (status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns, manifest)
-    stamp = cache_root() / "verified" / hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
+    stamp = cache_root() / "verified" / cache_key(identity)
     if not os.path.exists(stamp):  # noqa: PTH110 (unlike pathlib, it raises nothing for an unreadable cache)
         _verify(path, manifest, tensors)
         # File times are coarse: a write within the same tick as the last would leave them as they are.
-        if abs(time.time_ns() - status.st_ctime_ns) > _CLOCK_TICK_NS:
+        if abs(time.time_ns() - host.last_change_ns(status)) > _CLOCK_TICK_NS:
             with contextlib.suppress(OSError):
                 stamp.parent.mkdir(parents=True, exist_ok=True)
                 stamp.touch()
@@ -149,9 +148,14 @@ def open_packed(folder: Path) -> Packed:
 
 def _verify(path: Path, manifest: Manifest, tensors: Mapping[str, Tensor]) -> None:
     """By reading, since going through the mapping would make the whole file resident."""
-    for name, (_, offset, expected) in manifest.entries.items():
-        checksum, end = 0, offset + len(tensors[name].data)
-        for start in range(offset, end, _CHECKED_BYTES):
-            checksum = zlib.crc32(read_bytes(path, start, min(_CHECKED_BYTES, end - start)), checksum)
-        if checksum != expected:
-            raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")
+    try:
+        with path.open("rb") as file:
+            for name, (_, offset, expected) in manifest.entries.items():
+                file.seek(offset)
+                checksum, size = 0, len(tensors[name].data)
+                for done in range(0, size, _CHECKED_BYTES):
+                    checksum = zlib.crc32(file.read(min(_CHECKED_BYTES, size - done)), checksum)
+                if checksum != expected:
+                    raise CorruptFile(f"{path} is damaged inside {name}; copy or pack the model again")
+    except OSError as error:
+        raise unreadable(path, error) from error

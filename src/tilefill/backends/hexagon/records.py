@@ -1,10 +1,10 @@
 """The versioned, checksummed JSON files that describe binaries."""
 
 import json
-import zlib
 from pathlib import Path
 from typing import Any
 
+from tilefill.checkpoint.packed import json_checksum
 from tilefill.errors import CorruptFile, UnsupportedModel
 from tilefill.files import read_json, write_atomically
 
@@ -14,7 +14,7 @@ _FORMAT = "tilefill-hexagon"
 
 
 def write_record(path: Path, content: dict[str, Any]) -> None:
-    record = {"format": _FORMAT, "version": VERSION, "crc32": _checksum(content), "content": content}
+    record = {"format": _FORMAT, "version": VERSION, "crc32": json_checksum(content), "content": content}
     write_atomically(path, json.dumps(record, indent=1) + "\n")
 
 
@@ -27,10 +27,10 @@ def read_record(path: Path) -> dict[str, Any]:
             f"{path} has format version {record.get('version')!r:.40}; upgrade tilefill, or compile the model again"
         )
     content = record.get("content")
-    if record.get("format") != _FORMAT or not isinstance(content, dict) or record.get("crc32") != _checksum(content):
+    if (
+        record.get("format") != _FORMAT
+        or not isinstance(content, dict)
+        or record.get("crc32") != json_checksum(content)
+    ):
         raise CorruptFile(f"{path} is damaged or has been edited; copy or compile the model again")
     return content
-
-
-def _checksum(content: object) -> int:
-    return zlib.crc32(json.dumps(content, sort_keys=True).encode())

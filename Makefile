@@ -45,5 +45,5 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/installed-dev: $(CORE) | $(BIN)/pip
-	$(INSTALL) '.[dev]'
+	$(INSTALL) '.[dev]' --no-compile
 	@touch $@ .venv/installed

@@ -29,6 +29,15 @@ _TASKS = (
     "Make up a word problem about {}, and solve it step by step.",
     "A shop that sells books on {} has {n} of them and sells {m} a day. How many are left after 3 days?",
 )
+_OPENERS = """
+What is, What are, What is the capital of, What would happen if, Why is, Why do, How do I, How does, How many, How can,
+Who was, When did, Where is, Which, Is it, Can you, Could you, Should I, Explain, Describe, List three, Give me,
+Tell me about, Compare, Suggest, Summarize, Rewrite, Translate, Define, Name, Write a, Write a story, Write a poem,
+Write an email, Write a function, Compose, Draft, Create a, Imagine, Pretend, Act as, Suppose, You are, I am, I have,
+I need, My friend, Please, Help me, Given, If, Find the, Solve, Here is, Hello, Read the
+"""
+OPENERS = tuple(opener.strip() for opener in _OPENERS.split(","))
+"""First words, from which a model can write requests of its own."""
 
 
 def made_up_prompt(number: int) -> str:

@@ -26,7 +26,7 @@ from tilefill.checkpoint.stored import (
     truncated,
 )
 from tilefill.errors import CorruptFile, UnsupportedModel
-from tilefill.files import parse_json
+from tilefill.files import parse_json, write_atomically
 
 _LENGTH_BYTES = 8
 _MAX_DIMENSIONS, _MAX_ELEMENTS = 32, 1 << 48
@@ -79,9 +79,8 @@ def write_tensors(path: Path, tensors: Mapping[str, NDArray[np.float16]]) -> Non
         header[name] = {"dtype": "F16", "shape": array.shape, "data_offsets": [size, size := size + array.nbytes]}
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(_LENGTH_BYTES, "little") + text)
-        file.writelines(array.astype("<f2").tobytes() for array in tensors.values())
+    body = (array.astype("<f2").tobytes() for array in tensors.values())
+    write_atomically(path, b"".join([len(text).to_bytes(_LENGTH_BYTES, "little"), text, *body]))
 
 
 def refuse_other_formats(path: Path) -> None:

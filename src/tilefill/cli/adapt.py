@@ -1,43 +1,123 @@
 """`tilefill adapt`."""
 
+import math
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 import click
+from click.core import ParameterSource
 
+from tilefill.adapt.diffusion.base import Base
+from tilefill.adapt.diffusion.data import read_examples
+from tilefill.adapt.diffusion.folder import AdapterFolder
+from tilefill.adapt.diffusion.lessons import Attention
 from tilefill.adapt.heads import train_heads
 from tilefill.cli.options import packing_options
 from tilefill.cli.prompts import prompt_from_file
-from tilefill.errors import InvalidOption
+from tilefill.errors import InvalidOption, missing_extra
 from tilefill.loading.packing import check_new_folder
 from tilefill.loading.runtime import LoadOptions, start
+from tilefill.loading.source import Source
 from tilefill.model.model import Model
 from tilefill.progress import notice
+
+_MINUTES, _HEADS_TOKENS, _ADAPTER_TOKENS = 60, 30_000, 1_000_000
+_TOKENS_A_STEP = 60
+_POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 
 
 @click.command("adapt")
 @click.argument("name", metavar="MODEL")
-@click.option("-o", "--output", type=Path, metavar="DIR", required=True, help="A new or empty folder.")
-@click.option(
-    "--heads", type=click.IntRange(1, 8), is_flag=False, flag_value=3, metavar="[N]", help="Train N draft heads: 3."
-)
-@click.option("--tokens", type=click.IntRange(100), default=30_000, metavar="N", help="Of training text: 30000.")
+@click.option("-o", "--output", type=Path, metavar="DIR", required=True, help="A new folder, or an unfinished one.")
+@click.option("--data", type=Path, metavar="FILE", help="Your own examples to learn too, as JSON Lines.")
 @click.option("--prompts", type=Path, metavar="FILE", help="Your own requests for the model to answer, one a line.")
+@click.option("--minutes", type=_POSITIVE, metavar="M", help=f"The time budget: {_MINUTES}, or none with --steps.")
+@click.option("--steps", type=click.IntRange(1), metavar="N", help="End after N steps.")
+@click.option("--tokens", type=click.IntRange(100), metavar="N", help="Of the model's own training text, at most.")
+@click.option("--checkpoint-minutes", type=_POSITIVE, default=2, metavar="M", help="Between checkpoints: 2.")
+@click.option(
+    "--attention", type=click.Choice(["full", "causal"]), default="full", help="What finished text sees: full."
+)
+@click.option("--rank", type=click.IntRange(1, 256), default=32, metavar="R", help="Of the adapter: 32.")
+@click.option("--chat-template", type=Path, metavar="FILE", help="To train and run with, in place of the model's.")
+@click.option("--mask-token", metavar="TEXT", help="The token that becomes the mask: a spare control token.")
+@click.option("-s", "--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="For text and training: 0.")
+@click.option(
+    "--heads",
+    type=click.IntRange(1, 8),
+    is_flag=False,
+    flag_value=3,
+    metavar="[N]",
+    help="Train N draft heads instead: 3.",
+)
 @packing_options
-def command(name: str, output: Path, heads: int | None, tokens: int, prompts: Path | None, load: LoadOptions) -> None:
-    """Train draft heads for a frozen model, on text that it writes itself.
+def command(
+    name: str,
+    output: Path,
+    heads: int | None,
+    tokens: int | None,
+    prompts: Path | None,
+    load: LoadOptions,
+    **adapter_flags: Any,
+) -> None:
+    """Train an adapter that makes a model decode by diffusion, or draft heads, on text that the model writes itself.
 
-    Use them with `run MODEL --draft DIR`. If this is stopped, run it again to resume.
+    Use an adapter with `run DIR`, and either with `run MODEL --draft DIR`. If this is stopped, run it again to resume.
     """
     if heads is None:
-        raise InvalidOption("adapt needs to be told what to train; add --heads")
-    check_new_folder(output)
+        if load.adapter is not None:
+            raise InvalidOption("an adapter names one base; drop --adapter, and give that adapter's folder as MODEL")
+        if not find_spec("torch"):
+            raise missing_extra("train", "training a diffusion adapter needs PyTorch")
+        AdapterFolder(output).check()
+    else:
+        for flag in adapter_flags:
+            if click.get_current_context().get_parameter_source(flag) != ParameterSource.DEFAULT:
+                raise InvalidOption(f"--{flag.replace('_', '-')} is for a diffusion adapter; drop it, or --heads")
+        check_new_folder(output)
     lines = [] if prompts is None else prompt_from_file(prompts).split("\n")
+    requests = [line.strip() for line in lines if line.strip()]
     source = load.open(name)
     source.spec.require_language_model()
     if source.spec.diffusion:
-        raise InvalidOption(f"{name} is a diffusion model, and heads draft for a left-to-right one; name one of those")
+        raise InvalidOption(f"{name} is a diffusion model, and adapt trains for a left-to-right one; name one of those")
+    if heads is None:
+        _adapter(source, AdapterFolder(output), tokens, requests, load, **adapter_flags)
+        return
     runtime = start(source, load)
     with Model(runtime):
-        trained = train_heads(runtime, output, heads, tokens, [line.strip() for line in lines if line.strip()])
+        trained = train_heads(runtime, output, heads, tokens or _HEADS_TOKENS, requests)
     shares = ", ".join(f"{accuracy:.0%}" for accuracy in trained.accuracies)
     notice(f"Saved heads in {output}, from {trained.tokens} tokens. Right first guesses, held out: {shares}.")
+
+
+def _adapter(
+    source: Source,
+    folder: AdapterFolder,
+    tokens: int | None,
+    requests: list[str],
+    load: LoadOptions,
+    *,
+    data: Path | None,
+    minutes: float | None,
+    steps: int | None,
+    checkpoint_minutes: float,
+    attention: Attention,
+    rank: int,
+    chat_template: Path | None,
+    mask_token: str | None,
+    seed: int,
+) -> None:
+    if math.isnan(checkpoint_minutes + (minutes or 0)):
+        raise InvalidOption("a time is not a number; give minutes, such as 30")
+    if rank > (width := min(source.spec.width, source.spec.ffn_width, source.spec.heads * source.spec.head_dim)):
+        raise InvalidOption(f"--rank is {rank}, but {source.name} is only {width} wide; give a lower rank")
+    base = Base(source, chat_template, mask_token)
+    examples = read_examples(data, base.tokenizer, base.stop_token, load.context_for(source.spec)) if data else []
+    from tilefill.adapt.diffusion.training import Budget, Recipe, train_adapter  # PyTorch takes seconds to import
+
+    seconds = 60 * (minutes or (math.inf if steps else _MINUTES))
+    tokens = tokens or (min(_ADAPTER_TOKENS, steps * _TOKENS_A_STEP) if steps else _ADAPTER_TOKENS)
+    budget = Budget(seconds, steps or math.inf, tokens, 60 * checkpoint_minutes)
+    train_adapter(base, folder, Recipe(attention, rank, seed, requests, examples), budget, load)

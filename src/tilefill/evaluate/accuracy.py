@@ -9,7 +9,7 @@ from statistics import NormalDist
 from tilefill.decoding.request import answers_at_once
 from tilefill.errors import ContextOverflow
 from tilefill.evaluate.journal import Journal, Outcome
-from tilefill.evaluate.tasks import Exam, Task
+from tilefill.evaluate.tasks import Exam
 from tilefill.loading.runtime import Runtime
 from tilefill.model.model import Model
 from tilefill.model.options import OptionKeywords, Options, Prompt
@@ -17,6 +17,7 @@ from tilefill.model.request import make_request, prompt_tokens
 from tilefill.model.results import Result
 from tilefill.progress import progress_bar
 from tilefill.text.answers import is_correct
+from tilefill.text.examples import Task
 
 # Enough requests to fill a pass's rows, and few enough that an interruption loses little.
 _BATCH, _BATCH_ROWS = 16, 32

@@ -50,14 +50,14 @@ def _layout(spec: ModelSpec) -> tuple[dict[str, _Place], Shapes]:
     places: dict[str, _Place] = {}
     stored: Shapes = {}
     for neutral, (outputs, *inputs) in spec.tensor_shapes().items():
-        names = _stored_names(spec, neutral)
+        names = stored_names(spec, neutral)
         start = stored.get(names[0], (0,))[0]
         place = places[neutral] = _Place(names, range(start, start + outputs // len(names)))
         stored |= dict.fromkeys(names, (place.rows.stop, *inputs))
     return places, stored
 
 
-def _stored_names(spec: ModelSpec, neutral: str) -> list[str]:
+def stored_names(spec: ModelSpec, neutral: str) -> list[str]:
     if neutral == "head" and spec.labels:
         return [_SCORE_HEAD]
     *layer, name = neutral.removeprefix("layers.").split(".")
@@ -74,7 +74,7 @@ def _check(checkpoint: Checkpoint, spec: ModelSpec, expected: Shapes) -> None:
             raise CorruptFile(f"{checkpoint.name} lacks the tensor {name}; {remedy}")
         if stored[name] != shape:
             raise CorruptFile(f"{checkpoint.name} has {name} of shape {stored[name]} in place of {shape}; {remedy}")
-    [head], [embed] = _stored_names(spec, "head"), _stored_names(spec, "embed")
+    [head], [embed] = stored_names(spec, "head"), stored_names(spec, "embed")
     for name in sorted(stored.keys() - expected.keys()):
         if name == head:
             _check_tied_copy(checkpoint, head, embed)

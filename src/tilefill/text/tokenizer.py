@@ -159,8 +159,10 @@ class Tokenizer:
 
     def knows(self, marker: str) -> bool:
         """Whether it is a token, or a template mentions it."""
-        sources = self._template_sources.values()
-        return self._compiled.token_to_id(marker) is not None or any(marker in source for source in sources)
+        return self._compiled.token_to_id(marker) is not None or self.in_template(marker)
+
+    def in_template(self, marker: str) -> bool:
+        return any(marker in source for source in self._template_sources.values())
 
     def _find_frame(self) -> tuple[list[int], list[int]]:
         """The ids that `add_special` puts before and after a text."""

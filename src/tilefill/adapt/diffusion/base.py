@@ -1,0 +1,101 @@
+"""The model that an adapter is trained for, and the adapter's files that depend on it."""
+
+import json
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+
+from tilefill.adapt.diffusion.lessons import BLOCK, Attention
+from tilefill.checkpoint import lora
+from tilefill.checkpoint.location import DIFFUSION_CONFIG, existing_path
+from tilefill.checkpoint.safetensors import write_tensors
+from tilefill.checkpoint.source import open_checkpoint
+from tilefill.errors import InvalidOption, UnsupportedModel
+from tilefill.families.tensors import stored_names
+from tilefill.files import read_text, write_atomically
+from tilefill.loading.source import Source
+from tilefill.text.tokenizer import Tokenizer
+from tilefill.tiles.quantize import Floats
+
+_TEMPLATE = "chat_template.jinja"
+_TAIL = 4
+"""The narrowest canvases in training end this far past the frontier."""
+_CHAT = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+
+
+class Base:
+    def __init__(self, source: Source, template: Path | None, mask: str | None) -> None:
+        spec = source.spec
+        obstacles = {
+            "has no original weights": source.reader is None,
+            "has experts": spec.experts,
+            "has sliding windows": spec.windows,
+        }
+        for obstacle in filter(obstacles.get, obstacles):
+            raise UnsupportedModel(f"{source.name} {obstacle}; adapt the safetensors checkpoint of a dense model")
+        assert source.reader
+        self.source, self.reader = source, source.reader
+        self.template = None if template is None else read_text(template)
+        self.tokenizer = source.tokenizer() if self.template is None else self._with_template(self.template)
+        turns = self.tokenizer.encode_chat(_CHAT) if self.tokenizer.has_template else []
+        self.stop_token = self._stop_token(turns)
+        self.mask_token = self._free_token(turns) if mask is None else self._named_token(mask, turns)
+        folder = existing_path(source.name)
+        self.name = str(folder.resolve()) if folder else source.name
+
+    def write_adapter(self, folder: Path, factors: Mapping[str, tuple[Floats, Floats]], attention: Attention) -> None:
+        """`factors` are PEFT's A and B, by neutral name. The config, which marks an adapter, comes last."""
+        tensors, modules = {}, set()
+        for neutral, (down, up) in factors.items():
+            module = stored_names(self.source.spec, neutral)[0].removesuffix(".weight")
+            modules.add(module.rpartition(".")[2])
+            # Equal sizes keep both factors inside the range of 16 bits.
+            balance = np.sqrt((np.abs(up).max() + 1e-6) / np.abs(down).max())
+            for letter, factor in (("A", down * balance), ("B", up / balance)):
+                tensors[f"base_model.model.{module}.lora_{letter}.weight"] = factor.astype(np.float16)
+        write_tensors(folder / lora.WEIGHTS_FILE, tensors)
+        if self.template is not None:
+            write_atomically(folder / _TEMPLATE, self.template)
+        decoding = {"format_version": 1, "attention": attention, "shift_logits": True, "mask_token_id": self.mask_token}
+        sizes = {"block_size": BLOCK, "tail": _TAIL, "default_max_tokens": 2 * BLOCK}
+        peft = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": self.name}
+        shape = {"r": len(down), "lora_alpha": len(down), "target_modules": sorted(modules)}
+        configs = {
+            DIFFUSION_CONFIG: decoding | {"stop_token_ids": [self.stop_token]} | sizes,
+            lora.CONFIG_FILE: peft | shape,
+        }
+        for name, config in configs.items():
+            write_atomically(folder / name, json.dumps(config, indent=2) + "\n")
+
+    def _with_template(self, template: str) -> Tokenizer:
+        with tempfile.TemporaryDirectory() as folder:
+            write_atomically(Path(folder, _TEMPLATE), template)
+            return Tokenizer.from_folders(*open_checkpoint(self.source.name, weights=False).folders, Path(folder))
+
+    def _stop_token(self, turns: list[int]) -> int:
+        """The one with which the template ends a turn, if there is one."""
+        stops = [*self.source.spec.stop_tokens, *self.tokenizer.end_tokens]
+        if not stops:
+            raise UnsupportedModel(f"{self.source.name} has no stop token; set eos_token_id in its config.json")
+        return next((token for token in reversed(turns) if token in stops), stops[0])
+
+    def _is_free(self, token: int, turns: list[int]) -> bool:
+        taken = (*turns, *self.source.spec.stop_tokens, *self.tokenizer.end_tokens, self.tokenizer.bos_token)
+        return token < self.source.spec.vocab and token not in taken
+
+    def _free_token(self, turns: list[int]) -> int:
+        """An adapter cannot add a token, so the mask is a control token that chats do not use."""
+        control = self.tokenizer.control
+        free = [token for token, text in control.items() if not self.tokenizer.in_template(text)]
+        free = [token for token in free if self._is_free(token, turns)]
+        if not free:
+            raise InvalidOption(f"{self.source.name} has no spare control token; name a rare token with --mask-token")
+        return max(free, key=lambda token: ("mask" in control[token].lower(), token))
+
+    def _named_token(self, text: str, turns: list[int]) -> int:
+        tokens = self.tokenizer.encode(text, parse_special=True)
+        if len(tokens) != 1 or not self._is_free(tokens[0], turns):
+            raise InvalidOption(f"--mask-token is {text!r:.40}; give the text of one token that chats do not use")
+        return tokens[0]

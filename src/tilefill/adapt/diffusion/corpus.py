@@ -1,0 +1,137 @@
+"""What an adapter learns from: answers that the base model writes itself, and the user's own."""
+
+import io
+import random
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.adapt.prompts import OPENERS, made_up_prompt
+from tilefill.files import write_atomically
+from tilefill.model.model import Model
+from tilefill.model.results import Result
+from tilefill.progress import progress_bar
+from tilefill.text.tokenizer import Tokenizer
+
+TOP = 12
+_BATCH, _PROMPT_TOKENS = 48, 72
+_ANSWER_TOKENS = (64, 128, 64, 256)
+"""By turns. A long answer costs rows in every lesson, so only some batches have them."""
+_TEMPERATURE = 0.7
+_REPEAT_ODDS = 0.15
+"""Small models loop when they decode greedily, and an adapter need not learn that."""
+Tokens = NDArray[np.int32]
+
+
+class Example(NamedTuple):
+    prompt: Tokens
+    answer: Tokens
+    """With its stop token, unless it was cut short."""
+    likely: Tokens | None = None
+    """The base model's first choices at each position of an answer of its own."""
+    odds: NDArray[np.float32] | None = None
+
+
+class Author(NamedTuple):
+    """Has a model write requests and answer them."""
+
+    model: Model
+    tokenizer: Tokenizer
+    """With the adapter's chat template."""
+    stop_token: int
+    context: int
+    prompts: Sequence[str]
+    """The user's requests, which replace the made-up ones."""
+    seed: int
+
+    def write(self, folder: Path, tokens: int, seconds: float) -> None:
+        """Add batches to `folder` until it has that many tokens, or the time is up."""
+        deadline, batches = time.monotonic() + seconds, len(list(folder.glob("*.npz")))
+        missing = tokens - sum(len(example.answer) for example in read_own_text(folder))
+        with progress_bar("Writing training text", missing) as advance:
+            while missing > 0 and (not batches or time.monotonic() < deadline):
+                examples = self._batch(batches, missing)
+                write_atomically(folder / f"{batches:06}.npz", _serialized(examples))
+                written = sum(len(example.answer) for example in examples)
+                batches, missing = batches + 1, missing - written
+                advance(written)
+
+    def _batch(self, number: int, missing: int) -> list[Example]:
+        length = min(_ANSWER_TOKENS[number % len(_ANSWER_TOKENS)], self.context // 4)
+        rng = random.Random(f"{self.seed} {number}")
+        requests = self._requests(min(_BATCH, 2 + missing // length), number * _BATCH, rng)
+        prompts = [encode_request(self.tokenizer, request)[-(self.context // 2) :] for request in requests]
+        results = self.model.generate_many(
+            prompts, max_tokens=length, temperature=_TEMPERATURE, top_k=TOP, logprobs=TOP, seed=rng.getrandbits(32)
+        )
+        return [self._example(prompt, result) for prompt, result in zip(prompts, results, strict=True)]
+
+    def _example(self, prompt: list[int], result: Result) -> Example:
+        answer, tops = list(result.tokens), [entry.top for entry in result.logprobs]
+        if result.finish_reason == "stop":
+            answer, tops = [*answer, self.stop_token], [*tops, [(self.stop_token, 0.0)]]
+        table = np.array([top + [(0, -np.inf)] * (TOP - len(top)) for top in tops])
+        likely, odds = table[..., 0].astype(np.int32), np.exp((table[..., 1] - table[:, :1, 1]) / _TEMPERATURE)
+        odds[_repeats(answer, likely)] *= _REPEAT_ODDS
+        odds /= odds.sum(axis=1, keepdims=True)
+        return Example(np.array(prompt, np.int32), np.array(answer, np.int32), likely, odds.astype(np.float32))
+
+    def _requests(self, count: int, first: int, rng: random.Random) -> list[str]:
+        if self.prompts:
+            return [self.prompts[number % len(self.prompts)] for number in range(first, first + count)]
+        openers = rng.sample(OPENERS, count - count // 6)
+        unfinished = [self._unfinished_request(opener) for opener in openers]
+        length = min(_PROMPT_TOKENS, self.context // 4)
+        rests = self.model.generate_many(
+            unfinished, max_tokens=length, temperature=1.0, top_k=60, seed=rng.getrandbits(32)
+        )
+        written = [opener + _whole_sentences(rest.text) for opener, rest in zip(openers, rests, strict=True)]
+        return written + [made_up_prompt(rng.getrandbits(32)) for _ in range(count // 6)]
+
+    def _unfinished_request(self, opener: str) -> list[int]:
+        if not self.tokenizer.has_template:
+            return encode_request(self.tokenizer, opener)
+        turn = self.tokenizer.chat_text([{"role": "user", "content": opener}])
+        return self.tokenizer.encode(turn.rpartition(opener)[0] + opener, parse_special=True)[-(self.context // 2) :]
+
+
+def encode_request(tokenizer: Tokenizer, request: str) -> list[int]:
+    if tokenizer.has_template:
+        return tokenizer.encode_chat([{"role": "user", "content": request}])
+    return tokenizer.encode(request, add_special=True)
+
+
+def _repeats(answer: list[int], likely: Tokens) -> NDArray[np.bool_]:
+    """Which choices would complete three tokens that the answer already has."""
+    repeats, followers = np.zeros(likely.shape, np.bool_), defaultdict(list)
+    for at in range(2, len(answer)):
+        earlier = followers[answer[at - 2], answer[at - 1]]
+        repeats[at] = np.isin(likely[at], earlier)
+        earlier.append(answer[at])
+    return repeats
+
+
+def _whole_sentences(text: str) -> str:
+    """Up to the first blank line, after which a model tends to answer itself."""
+    text = text.partition("\n\n")[0]
+    return text[: max(text.rfind(mark) for mark in ".?!") + 1] or text
+
+
+def _serialized(examples: Sequence[Example]) -> bytes:
+    saved = io.BytesIO()
+    np.savez(saved, *(array for example in examples for array in example if array is not None))
+    return saved.getvalue()
+
+
+def read_own_text(folder: Path) -> list[Example]:
+    examples = []
+    for path in sorted(folder.glob("*.npz")):
+        with np.load(path) as saved:
+            arrays, size = list(saved.values()), len(Example._fields)
+        examples += [Example(*arrays[at : at + size]) for at in range(0, len(arrays), size)]
+    return examples

@@ -1,0 +1,171 @@
+"""Chooses the canvases that an adapter trains on.
+
+Masking at random spends most rows on states that no decoder meets. So each answer is decoded while it is learned: the
+tokens that a step predicts confidently and rightly are shown in that answer's next lesson. Easy answers are soon
+finished, and the rows go to the hard ones.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilefill.adapt.diffusion.corpus import TOP, Example, Tokens
+
+Attention = Literal["full", "causal"]
+BLOCK, THRESHOLD = 32, 0.9
+_RESTING = 24
+"""Unfinished answers wait behind this many others, so that consecutive steps see different text."""
+_OWN_SHARE = 0.3
+"""Of the rows, when the user gives examples too."""
+
+
+class Attempt(NamedTuple):
+    example: int
+    shown: NDArray[np.bool_]
+    """For each position of the answer, and of the stop tokens that pad it."""
+
+
+class Lesson(NamedTuple):
+    attempt: Attempt
+    tokens: Tokens
+    open_from: int
+    """Rows before this see only their left."""
+    start: int
+    """Where the answer begins in `tokens`."""
+    asked: NDArray[np.intp]
+    """Positions in the answer. The row before each predicts it."""
+    weights: NDArray[np.float32]
+    targets: Tokens
+    """For each asked position, the right token and then the base model's likely ones."""
+    odds: NDArray[np.float32]
+
+
+class Lessons:
+    def __init__(
+        self,
+        examples: Sequence[Example],
+        mask_token: int,
+        stop_token: int,
+        context: int,
+        attention: Attention = "full",
+        distils: bool = True,
+    ) -> None:
+        self._examples, self._mask, self._stop, self._context = examples, mask_token, stop_token, context
+        self._attention, self._distils = attention, distils
+        own = np.array([example.odds is not None for example in examples])
+        self._members = np.flatnonzero(~own), np.flatnonzero(own)
+        self._resting: tuple[deque[Attempt], ...] = deque(), deque()
+        self._begun, self._rows = [0, 0], [0, 0]
+
+    def shards(self, count: int, rows: int, progress: float, rng: np.random.Generator) -> list[list[Lesson]]:
+        """Lessons for one step, in shards of about as many rows each."""
+        shards: list[list[Lesson]] = []
+        for _ in range(count):
+            shard, room, misfits = list[Lesson](), rows, list[tuple[int, Attempt]]()
+            while room > 0 and len(misfits) < 3:
+                is_behind = self._rows[1] < _OWN_SHARE * sum(self._rows)
+                own = int(bool(len(self._members[1])) and (is_behind or not len(self._members[0])))
+                lesson = self._lesson(self._attempt(own, rng), progress, rng)
+                if shard and len(lesson.tokens) > room + rows // 16:
+                    misfits.append((own, lesson.attempt))
+                    continue
+                shard.append(lesson)
+                room -= len(lesson.tokens)
+                self._rows[own] += len(lesson.tokens)
+            for own, attempt in misfits:
+                self._resting[own].appendleft(attempt)
+            shards.append(shard)
+        return shards
+
+    def advance(self, lesson: Lesson, right: NDArray[np.float32], progress: float, rng: np.random.Generator) -> None:
+        """`right` is the probability that the model gave to the right token, at each asked position."""
+        example, shown = self._examples[lesson.attempt.example], lesson.attempt.shown.copy()
+        own, length, frontier = example.odds is not None, len(example.answer), int(shown.argmin())
+        sure = lesson.asked[(right >= THRESHOLD) & (lesson.asked < _block_end(frontier))]
+        if shown[sure].all():
+            shown[frontier] = True
+        shown[sure] = True
+        # A decoder may need a pass for each token, and an answer is not worth that many lessons.
+        if own or rng.random() < 0.85 - 0.7 * min(1, 2 * progress):
+            shown[: frontier + int(length * rng.uniform(0.15 if own else 0, 0.65))] = True
+        if not shown[:length].all():
+            self._resting[own].append(Attempt(lesson.attempt.example, shown))
+
+    def state(self) -> list[object]:
+        resting = [[(attempt.example, attempt.shown.tolist()) for attempt in queue] for queue in self._resting]
+        return [self._begun, self._rows, resting]
+
+    def restore(self, begun: list[int], rows: list[int], resting: list[list[tuple[int, list[bool]]]]) -> None:
+        self._begun, self._rows = begun, rows
+        self._resting = tuple(deque(Attempt(at, np.array(shown)) for at, shown in queue) for queue in resting)
+
+    def _attempt(self, own: int, rng: np.random.Generator) -> Attempt:
+        if len(self._resting[own]) >= _RESTING:
+            return self._resting[own].popleft()
+        epoch, turn = divmod(self._begun[own], len(self._members[own]))
+        self._begun[own] += 1
+        number = int(np.random.default_rng(epoch).permutation(self._members[own])[turn])
+        answer = self._examples[number].answer
+        shown = np.zeros(len(answer) + (BLOCK if answer[-1] == self._stop else 0), np.bool_)
+        if own and rng.random() < 0.6:
+            shown[: int(len(answer) * rng.uniform(0, 0.4))] = True
+        return Attempt(number, shown)
+
+    def _lesson(self, attempt: Attempt, progress: float, rng: np.random.Generator) -> Lesson:
+        example, frontier = self._examples[attempt.example], int(attempt.shown.argmin())
+        start, length = len(example.prompt), len(example.answer)
+        end, open_from = min(_canvas_end(frontier, length, rng), self._context - start), 0
+        if self._attention == "causal":  # a drafter's block opens at the frontier, and a decoder's on the grid
+            block_start = frontier if rng.random() < 0.5 else _block_end(frontier) - BLOCK
+            end, open_from = min(end, block_start + BLOCK), start + block_start
+        right = np.pad(example.answer, (0, max(0, end - length)), constant_values=self._stop)[:end]
+        known = min(end, len(attempt.shown))
+        shown = np.pad(attempt.shown[:known], (0, end - known))
+        if rng.random() < 0.45 - 0.35 * progress:  # tokens out of order, as revision and infilling leave them
+            near = shown[frontier + 1 : min(known, frontier + BLOCK)]
+            near |= rng.random(len(near)) < rng.uniform(0.1, 0.6)
+        tokens = np.concatenate([example.prompt, np.where(shown, right, self._mask)]).astype(np.int32)
+
+        weights, targets, odds = self._aims(example, right[:known], shown[:known], frontier)
+        asked = np.flatnonzero(weights)
+        return Lesson(attempt, tokens, open_from, start, asked, weights[asked], targets[asked], odds[asked])
+
+    def _aims(
+        self, example: Example, right: Tokens, shown: NDArray[np.bool_], frontier: int
+    ) -> tuple[NDArray[np.float32], Tokens, NDArray[np.float32]]:
+        """How much each position counts, and the distribution that it should learn."""
+        positions, length = np.arange(len(right)), min(len(right), len(example.answer))
+        gaps = positions - 1 - np.maximum.accumulate(np.where(shown, positions, -1))
+        # Far from any shown token, prose cannot be foreseen and its gradient is noise. The user's answers often can.
+        decay, least = (0.95, 0.4) if example.odds is None else (0.75, 0.02)
+        weights = np.where(shown, 0, np.maximum(decay**gaps, least)).astype(np.float32)
+        weights[_block_end(frontier) :] *= 0.4
+        weights[length:] *= 0.15
+        targets, odds = np.tile(right[:, None], 1 + TOP), np.zeros((len(right), 1 + TOP), np.float32)
+        odds[:, 0] = 1
+        if self._distils and example.likely is not None and example.odds is not None:
+            # The base model saw nothing on a position's right, so where the canvas shows more it is trusted less.
+            trust = np.where(~shown & (np.cumsum(shown[::-1])[::-1] > 0), 0.3, 1)[:length]
+            targets[:length, 1:] = example.likely[:length]
+            odds[:length] = np.column_stack([1 - trust, trust[:, None] * example.odds[:length]])
+            weights[:frontier] = 0.25  # finished text learns to ignore what follows, which keeps the base's knowledge
+        return weights, targets, odds
+
+
+def _block_end(position: int) -> int:
+    return position + BLOCK - position % BLOCK
+
+
+def _canvas_end(frontier: int, length: int, rng: np.random.Generator) -> int:
+    """Decoders show anything from a narrow window to hundreds of masks. Rows cost time, so long tails are rare."""
+    ahead = min(length, frontier + BLOCK)
+    ends = (
+        frontier + rng.integers(4, 20),
+        ahead + rng.integers(1, 11),
+        max(2 * BLOCK, _block_end(ahead - 1)),
+        ahead + rng.integers(BLOCK, 7 * BLOCK),
+    )
+    return int(rng.choice(ends, p=(0.25, 0.47, 0.25, 0.03)))

@@ -1,0 +1,146 @@
+"""A frozen model's ops in PyTorch, with low-rank factors on each product and attention over packed lessons."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from tilefill.adapt.diffusion.lessons import Lesson
+from tilefill.graph.ops import Attention, Embed, Gated, Head, KeepQueried, Project, lower
+from tilefill.graph.spec import ModelSpec
+from tilefill.loading.source import Reader
+from tilefill.tiles.quantize import Floats
+
+
+class Adapted:
+    """An op's frozen matrices side by side, and two factors with a row for each rank. The matrices share `down`."""
+
+    def __init__(self, matrices: Sequence[Tensor], rank: int) -> None:
+        self.widths, self.weight = [len(matrix) for matrix in matrices], torch.cat(list(matrices))
+        self.down, self.up = (self.weight.new_zeros(rank, width).requires_grad_() for width in self.weight.shape[::-1])
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y: Tensor = _Product.apply(x, self.down, self.up, self)  # type: ignore[no-untyped-call]
+        return y
+
+
+class _Product(torch.autograd.Function):
+    """x W' + x down' up, accumulated in place, which saves several passes over the result."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, down: Tensor, up: Tensor, layer: Adapted) -> Tensor:
+        inner = x @ down.T
+        context.layer = layer
+        context.save_for_backward(x, inner)
+        return (x @ layer.weight.T).addmm_(inner, up)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        layer, (x, inner) = context.layer, context.saved_tensors
+        through = gradient @ layer.up.T
+        return (gradient @ layer.weight).addmm_(through, layer.down), through.T @ x, inner.T @ gradient, None
+
+
+class _Rows(NamedTuple):
+    tokens: Tensor
+    queried: Tensor
+    biases: list[Tensor]
+    """Each lesson's, for its attention scores."""
+    cos: Tensor
+    sin: Tensor
+    growth: Tensor
+
+
+class Network:
+    def __init__(self, spec: ModelSpec, read: Reader, rank: int, device: torch.device) -> None:
+        self.device, self._spec, self._ops = device, spec, lower(spec).ops
+        shapes = spec.tensor_shapes()
+
+        def load(name: str) -> Tensor:
+            return self.tensor(read(name, slice(shapes[name][0])))
+
+        products = [op.matrices for op in self._ops if isinstance(op, Project | Gated)]
+        self.layers = {names: Adapted(list(map(load, names)), rank) for names in products}
+        self._weights = {name: load(name) for name in shapes.keys() - {name for names in products for name in names}}
+        self.head = self._weights[spec.head_tensor]
+        self.factors = [factor for layer in self.layers.values() for factor in (layer.down, layer.up)]
+
+    def hidden(self, lessons: Sequence[Lesson], blinkers: float = 0.0) -> Tensor:
+        """The last hidden state behind each asked position. `blinkers` lowers each row's scores for its right."""
+        rows, buffers = self._rows(lessons, blinkers), dict[str, Tensor]()
+        for op in self._ops:
+            match op:
+                case Embed():
+                    buffers[op.output] = self._weights[op.table][rows.tokens]
+                case Project():
+                    result = self._product(op, buffers[op.input])
+                    if op.biases:
+                        result = result + torch.cat([self._weights[name] for name in op.biases])
+                    buffers[op.output] = buffers[op.output] + result if op.accumulate else result
+                case Gated():
+                    gate, up = self._product(op, buffers[op.input]).chunk(2, 1)
+                    buffers[op.output] = functional.silu(gate) * up
+                case Attention():
+                    buffers[op.output] = self._attention(op, buffers[op.input], rows)
+                case KeepQueried():
+                    buffers |= {name: buffers[name][rows.queried] for name in op.buffers}
+                case Head():
+                    buffers["final"] = self._norm(buffers[op.input], op.norm)
+        return buffers["final"]
+
+    def deltas(self) -> dict[str, tuple[Floats, Floats]]:
+        """Each matrix's two factors. Its change is the second times the first."""
+        return {
+            name: (layer.down.numpy(force=True), up.T.numpy(force=True))
+            for names, layer in self.layers.items()
+            for name, up in zip(names, torch.split(layer.up, layer.widths, 1), strict=True)
+        }
+
+    def tensor(self, array: NDArray[Any]) -> Tensor:
+        return torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else torch.float32, device=self.device)
+
+    def _rows(self, lessons: Sequence[Lesson], blinkers: float) -> _Rows:
+        spec, positions = self._spec, np.concatenate([np.arange(len(lesson.tokens)) for lesson in lessons])
+        firsts = zip(np.flatnonzero(positions == 0), lessons, strict=True)
+        queried = np.concatenate([first + lesson.start + lesson.asked - 1 for first, lesson in firsts])
+        biases = []
+        for lesson in lessons:
+            bias = self.head.new_full((len(lesson.tokens),) * 2, -blinkers)
+            bias[: lesson.open_from] = -torch.inf
+            biases.append(bias.triu(1))
+        angles = positions[:, None, None] * np.array(spec.rope_frequencies)
+        growth = 1 + spec.query_growth * np.log1p(positions[:, None, None] // spec.query_growth_period)
+        tokens = self.tensor(np.concatenate([lesson.tokens for lesson in lessons]))
+        return _Rows(tokens, self.tensor(queried), biases, *map(self.tensor, (np.cos(angles), np.sin(angles), growth)))
+
+    def _norm(self, x: Tensor, name: str | None) -> Tensor:
+        return x if name is None else functional.rms_norm(x, [x.shape[-1]], self._weights[name], self._spec.norm_eps)
+
+    def _product(self, op: Project | Gated, x: Tensor) -> Tensor:
+        return self.layers[op.matrices](self._norm(x, op.norm))
+
+    def _attention(self, op: Attention, qkv: Tensor, rows: _Rows) -> Tensor:
+        """One lesson at a time, so that packing them costs neither padding nor the square of their total length."""
+        spec, scale = self._spec, self._spec.head_dim**-0.5
+        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], 1)
+        queries, keys = self._norm(queries, op.query_norm), self._norm(keys, op.key_norm)
+        if op.rotates:
+            queries, keys, scale = _rotated(queries, rows), _rotated(keys, rows), scale * spec.query_scale
+        if spec.query_growth:
+            queries = queries * rows.growth
+        attended, lengths = [], [len(bias) for bias in rows.biases]
+        for bias, *own in zip(rows.biases, *(each.split(lengths) for each in (queries, keys, values)), strict=True):
+            query, key, value = (each.transpose(0, 1)[None] for each in own)
+            heads = functional.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
+            attended.append(heads.squeeze(0).transpose(0, 1))
+        return torch.cat(attended).flatten(1)
+
+
+def _rotated(x: Tensor, rows: _Rows) -> Tensor:
+    pairs = rows.cos.shape[-1]
+    first, second, still = torch.split(x, [pairs, pairs, x.shape[-1] - 2 * pairs], -1)
+    return torch.cat([first * rows.cos - second * rows.sin, second * rows.cos + first * rows.sin, still], -1)

@@ -1,0 +1,153 @@
+"""A whole run: the text, then steps until the budget is spent, with checkpoints to resume from."""
+
+import hashlib
+import io
+import pickle
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from statistics import fmean
+
+import torch
+
+from tilefill.adapt.diffusion.base import Base
+from tilefill.adapt.diffusion.corpus import Author, Example, read_own_text
+from tilefill.adapt.diffusion.folder import AdapterFolder
+from tilefill.adapt.diffusion.learner import Learner
+from tilefill.adapt.diffusion.lessons import Attention, Lessons
+from tilefill.adapt.diffusion.network import Network
+from tilefill.errors import CorruptFile, OutOfMemory
+from tilefill.files import read_bytes, write_atomically
+from tilefill.host import available_memory
+from tilefill.loading.runtime import LoadOptions, start
+from tilefill.model.model import Model
+from tilefill.progress import notice, progress_bar, size_text
+
+_TEXT_SHARE = 0.07
+"""Of a time budget, at most."""
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What a run must keep when it is resumed."""
+
+    attention: Attention
+    rank: int
+    seed: int
+    prompts: Sequence[str] = ()
+    examples: Sequence[Example] = ()
+    distils: bool = True
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Training ends at whichever limit comes first, and the learning rate reaches zero just then."""
+
+    seconds: float
+    steps: float
+    tokens: int
+    """Of the model's own text."""
+    checkpoint_seconds: float
+
+
+def train_adapter(base: Base, folder: AdapterFolder, recipe: Recipe, budget: Budget, load: LoadOptions) -> None:
+    started, spec, threads = time.monotonic(), base.source.spec, load.thread_count
+    context, device = load.context_for(spec), _device(spec.parameters)
+    with folder.training(_settings(base, recipe)):
+        if not folder.checkpoint.exists():
+            notice("The model is writing its training text.")
+            with Model(start(base.source, load)) as model:
+                author = Author(model, base.tokenizer, base.stop_token, context, recipe.prompts, recipe.seed)
+                author.write(folder.text, budget.tokens, _TEXT_SHARE * budget.seconds)
+        own = read_own_text(folder.text)
+        examples = [*recipe.examples, *own]
+        written = sum(len(example.answer) for example in own)
+        notice(f"Training on {device.type}: {written:,} tokens of its own, and {len(recipe.examples):,} examples.")
+        torch.set_num_threads(1)
+        lessons = Lessons(examples, base.mask_token, base.stop_token, context, recipe.attention, recipe.distils)
+        network = Network(spec, base.reader(), recipe.rank, device)
+        learner = Learner(network, lessons, examples, threads, recipe.seed)
+        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+            _Run(base, folder, recipe, budget, learner, started).finish(pool)
+    notice(f"Saved the adapter. Try: tilefill run {folder.path}")
+
+
+def _device(parameters: int) -> torch.device:
+    if device := torch.accelerator.current_accelerator(check_available=True):
+        return device
+    if (needed := 4 * parameters) > (available := available_memory()):
+        raise OutOfMemory(
+            f"training takes over {size_text(needed)}, but {size_text(available)} is available; adapt a smaller model"
+        )
+    return torch.device("cpu")
+
+
+def _settings(base: Base, recipe: Recipe) -> dict[str, object]:
+    def digest(value: object) -> str:
+        return hashlib.sha256(ascii(value).encode()).hexdigest()
+
+    return {
+        "model": digest((base.name, base.source.spec.to_json())),
+        "--attention": recipe.attention,
+        "--rank": recipe.rank,
+        "--seed": recipe.seed,
+        "--chat-template": digest(base.template),
+        "--mask-token": base.mask_token,
+        "--prompts": digest(list(recipe.prompts)),
+        "--data": digest([(example.prompt.tolist(), example.answer.tolist()) for example in recipe.examples]),
+    }
+
+
+class _Run:
+    def __init__(
+        self, base: Base, folder: AdapterFolder, recipe: Recipe, budget: Budget, learner: Learner, started: float
+    ) -> None:
+        self._base, self._folder, self._recipe, self._budget, self._learner = base, folder, recipe, budget, learner
+        self._started, self._preparing = started, time.monotonic() - started
+        if folder.checkpoint.exists():
+            self._resume()
+
+    @property
+    def _seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def _progress(self) -> float:
+        by_time = (self._seconds - self._preparing) / max(1e-9, self._budget.seconds - self._preparing)
+        return min(1, max(by_time if self._learner.steps else 0, self._learner.steps / self._budget.steps))
+
+    def finish(self, pool: ThreadPoolExecutor) -> None:
+        learner, shown = self._learner, 0.0
+        with progress_bar("Training", 1) as advance:
+            while self._progress < 1:
+                since, rows, losses = self._seconds, learner.rows, list[float]()
+                while (progress := self._progress) < 1:
+                    advance(progress - shown)
+                    shown = progress
+                    losses.append(learner.step(progress, pool))
+                    if self._seconds - since >= self._budget.checkpoint_seconds:
+                        break
+                self._save()
+                speed, minutes = (learner.rows - rows) / (self._seconds - since), self._seconds / 60
+                notice(
+                    f"{self._progress:.0%} after {minutes:.1f} min: step {learner.steps}, "
+                    f"loss {fmean(losses or [0]):.3f}, {learner.rows:,} rows at {speed:.0f} a second. Saved."
+                )
+
+    def _save(self) -> None:
+        """The adapter comes first, so that it is never older than the checkpoint."""
+        self._base.write_adapter(self._folder.path, self._learner.network.deltas(), self._recipe.attention)
+        saved = io.BytesIO()
+        torch.save({"seconds": self._seconds, "preparing": self._preparing, **self._learner.state()}, saved)
+        write_atomically(self._folder.checkpoint, saved.getvalue())
+
+    def _resume(self) -> None:
+        path = self._folder.checkpoint
+        try:
+            state = torch.load(io.BytesIO(read_bytes(path)), self._learner.network.device, weights_only=True)
+            self._learner.restore(state)
+        except (RuntimeError, pickle.UnpicklingError, EOFError, KeyError, ValueError):
+            raise CorruptFile(f"{path} is damaged; remove it to train afresh on the same text") from None
+        self._started, self._preparing = time.monotonic() - state["seconds"], state["preparing"]
+        notice(f"Resuming at step {self._learner.steps}, after {state['seconds'] / 60:.1f} min.")

@@ -118,14 +118,14 @@ def _size(folder: Path) -> int:
 def _open_or_write(label: str, key: str, origin: str, write: Callable[[Path], None]) -> tuple[Path, Packed]:
     for folder in _folders(f"*-{key}"):
         with contextlib.suppress(CorruptFile, UnsupportedModel):
-            if (packed := open_packed(folder)).origin == origin:
+            if packed := _open_if_current(folder, origin):
                 return folder, packed
 
     with locked(key, "packing"):
         # Another process may have written it while this one waited.
         for folder in _folders(f"*-{key}"):
             try:
-                if (packed := open_packed(folder)).origin == origin:
+                if packed := _open_if_current(folder, origin):
                     return folder, packed
             except (CorruptFile, UnsupportedModel):
                 notice(f"The packed copy of {label} is damaged; packing it again.")
@@ -135,6 +135,12 @@ def _open_or_write(label: str, key: str, origin: str, write: Callable[[Path], No
         with new_folder(folder, folder.with_name(folder.name + _SCRATCH)) as scratch:
             write(scratch)
         return folder, open_packed(folder)
+
+
+def _open_if_current(folder: Path, origin: str) -> Packed | None:
+    """A stale one is let go at once, since Windows cannot delete a mapped file."""
+    packed = open_packed(folder)
+    return packed if packed.origin == origin else None
 
 
 def _folders(pattern: str) -> list[Path]:

@@ -58,6 +58,8 @@ def new_folder(target: Path, scratch: Path | None = None) -> Iterator[Path]:
     try:
         scratch.mkdir(parents=True)
         yield scratch
+        with contextlib.suppress(OSError):
+            target.rmdir()  # Windows will not replace even an empty folder
         scratch.replace(target)
     except OSError as error:
         remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "check its permissions"

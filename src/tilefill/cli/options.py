@@ -118,7 +118,7 @@ _DECODER: Flags = {
     "beams": ("--beams", _whole("Beam search: by token, or by reasoning step with --scorer.")),
     "scorer": ("--scorer", _text("NAME", "vote (the default for --best-of), logprob, self, or a reward model.")),
     "length_penalty": ("--length-penalty", _real("Beams: log-probabilities are divided by length to this power.")),
-    "draft": ("--draft", _text("NAME", "Speculate with ngram, a small model, or a folder of heads.")),
+    "draft": ("--draft", _text("NAME", "Speculate with ngram, a small or diffusion model, or draft heads.")),
     "tree": ("--tree", _whole("Speculation: verify N guesses a pass, whatever they cost.")),
     "objective": ("--objective", _choice(get_args(Objective), "Speculation: what to save. Default: seconds.")),
     "file": ("--decoder", _text("FILE.py:NAME", "Run your own decoder. This executes the file.")),

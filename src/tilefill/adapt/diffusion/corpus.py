@@ -108,7 +108,7 @@ def encode_request(tokenizer: Tokenizer, request: str) -> list[int]:
 
 def _repeats(answer: list[int], likely: Tokens) -> NDArray[np.bool_]:
     """Which choices would complete three tokens that the answer already has."""
-    repeats, followers = np.zeros(likely.shape, np.bool_), defaultdict(list)
+    repeats, followers = np.zeros(likely.shape, np.bool_), defaultdict[tuple[int, int], list[int]](list)
     for at in range(2, len(answer)):
         earlier = followers[answer[at - 2], answer[at - 1]]
         repeats[at] = np.isin(likely[at], earlier)

@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
     loss: float
     weight: float
     right: NDArray[np.float32]
-    """The probability of the right token at each asked position."""
+    """The probability of the right token for each query."""
 
 
 class Learner:
@@ -60,25 +60,24 @@ class Learner:
             gradients, self.steps, min(1, (self.steps + 1) / 5, (1 - progress) / (1 - _DECAY_FROM)), threads
         )
         for shard, outcome in zip(shards, outcomes, strict=True):
-            ends = np.cumsum([len(lesson.asked) for lesson in shard])
+            ends = np.cumsum([len(lesson.rows.queried) for lesson in shard])
             for lesson, right in zip(shard, np.split(outcome.right, ends[:-1]), strict=True):
                 self._lessons.advance(lesson, right, progress, rng)
-                self.rows += len(lesson.tokens)
+                self.rows += len(lesson.rows.tokens)
         self.steps += 1
         return loss
 
     def assess(self, lessons: Sequence[Lesson], blinkers: float, rng: np.random.Generator) -> Outcome:
         """The softmax covers the common tokens and the lessons' own. A random sample stands in for all the others."""
         network, tensor = self.network, self.network.tensor
-        targets, odds, weights = (
-            np.concatenate([getattr(lesson, name) for lesson in lessons]) for name in ("targets", "odds", "weights")
-        )
-        certain = np.unique(np.concatenate([self._common, targets.ravel(), *(lesson.tokens for lesson in lessons)]))
+        weights, targets, odds = map(np.concatenate, zip(*(lesson.aims for lesson in lessons), strict=True))
+        rows = [lesson.rows for lesson in lessons]
+        certain = np.unique(np.concatenate([self._common, targets.ravel(), *(own.tokens for own in rows)]))
         others = np.delete(np.arange(len(network.head)), certain)
         sampled = rng.choice(others, min(_SAMPLED, len(others)), replace=False)
         stands_for = np.repeat([0, np.log(max(1, len(others) / _SAMPLED))], [len(certain), len(sampled)])
         head = network.head[tensor(np.concatenate([certain, sampled]))]
-        logits = torch.addmm(tensor(stands_for), network.hidden(lessons, blinkers), head.T)
+        logits = torch.addmm(tensor(stands_for), network.hidden(rows, blinkers), head.T)
         logprobs = logits.log_softmax(1).gather(1, tensor(np.searchsorted(certain, targets)))
         loss = -(logprobs * tensor(odds * weights[:, None])).sum()
         gradients = torch.autograd.grad(loss, network.factors)

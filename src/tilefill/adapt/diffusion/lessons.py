@@ -7,7 +7,7 @@ finished, and the rows go to the hard ones.
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,27 +20,42 @@ _RESTING = 24
 """Unfinished answers wait behind this many others, so that consecutive steps see different text."""
 _OWN_SHARE = 0.3
 """Of the rows, when the user gives examples too."""
+_RECITE_FROM = 0.25
+"""The share of the run after which a stumble singles out hard answers. At first the model stumbles on all."""
 
 
 class Attempt(NamedTuple):
     example: int
     shown: NDArray[np.bool_]
     """For each position of the answer, and of the stop tokens that pad it."""
+    stumbled: bool = False
+    """In its last lesson the model was unsure even of the very next token."""
+
+
+class Rows(NamedTuple):
+    tokens: Tokens
+    positions: NDArray[np.intp]
+    sees: NDArray[np.bool_]
+    """[row, other row]"""
+    queried: NDArray[np.intp]
+    """The rows that predict the position after their own."""
+
+
+class Aims(NamedTuple):
+    """What each queried row should predict."""
+
+    weights: NDArray[np.float32]
+    targets: Tokens
+    """The right token, and then the base model's likely ones."""
+    odds: NDArray[np.float32]
 
 
 class Lesson(NamedTuple):
     attempt: Attempt
-    tokens: Tokens
-    open_from: int
-    """Rows before this see only their left."""
-    start: int
-    """Where the answer begins in `tokens`."""
+    rows: Rows
+    aims: Aims
     asked: NDArray[np.intp]
-    """Positions in the answer. The row before each predicts it."""
-    weights: NDArray[np.float32]
-    targets: Tokens
-    """For each asked position, the right token and then the base model's likely ones."""
-    odds: NDArray[np.float32]
+    """The answer's positions that the canvas predicts. Any further queries are a recital's."""
 
 
 class Lessons:
@@ -69,22 +84,22 @@ class Lessons:
                 is_behind = self._rows[1] < _OWN_SHARE * sum(self._rows)
                 own = int(bool(len(self._members[1])) and (is_behind or not len(self._members[0])))
                 lesson = self._lesson(self._attempt(own, rng), progress, rng)
-                if shard and len(lesson.tokens) > room + rows // 16:
+                if shard and len(lesson.rows.tokens) > room + rows // 16:
                     misfits.append((own, lesson.attempt))
                     continue
                 shard.append(lesson)
-                room -= len(lesson.tokens)
-                self._rows[own] += len(lesson.tokens)
+                room -= len(lesson.rows.tokens)
+                self._rows[own] += len(lesson.rows.tokens)
             for own, attempt in misfits:
                 self._resting[own].appendleft(attempt)
             shards.append(shard)
         return shards
 
     def advance(self, lesson: Lesson, right: NDArray[np.float32], progress: float, rng: np.random.Generator) -> None:
-        """`right` is the probability that the model gave to the right token, at each asked position."""
+        """`right` is the probability that the model gave to the right token, for each query."""
         example, shown = self._examples[lesson.attempt.example], lesson.attempt.shown.copy()
         own, length, frontier = example.odds is not None, len(example.answer), int(shown.argmin())
-        sure = lesson.asked[(right >= THRESHOLD) & (lesson.asked < _block_end(frontier))]
+        sure = lesson.asked[(right[: len(lesson.asked)] >= THRESHOLD) & (lesson.asked < _block_end(frontier))]
         if shown[sure].all():
             shown[frontier] = True
         shown[sure] = True
@@ -92,15 +107,17 @@ class Lessons:
         if own or rng.random() < 0.85 - 0.7 * min(1, 2 * progress):
             shown[: frontier + int(length * rng.uniform(0.15 if own else 0, 0.65))] = True
         if not shown[:length].all():
-            self._resting[own].append(Attempt(lesson.attempt.example, shown))
+            self._resting[own].append(Attempt(lesson.attempt.example, shown, not own and frontier not in sure))
 
     def state(self) -> list[object]:
-        resting = [[(attempt.example, attempt.shown.tolist()) for attempt in queue] for queue in self._resting]
+        resting = [[(at, shown.tolist(), stumbled) for at, shown, stumbled in queue] for queue in self._resting]
         return [self._begun, self._rows, resting]
 
-    def restore(self, begun: list[int], rows: list[int], resting: list[list[tuple[int, list[bool]]]]) -> None:
+    def restore(self, begun: list[int], rows: list[int], resting: list[list[Any]]) -> None:
         self._begun, self._rows = begun, rows
-        self._resting = tuple(deque(Attempt(at, np.array(shown)) for at, shown in queue) for queue in resting)
+        self._resting = tuple(
+            deque(Attempt(at, np.array(shown), *rest) for at, shown, *rest in queue) for queue in resting
+        )
 
     def _attempt(self, own: int, rng: np.random.Generator) -> Attempt:
         if len(self._resting[own]) >= _RESTING:
@@ -129,13 +146,20 @@ class Lessons:
             near |= rng.random(len(near)) < rng.uniform(0.1, 0.6)
         tokens = np.concatenate([example.prompt, np.where(shown, right, self._mask)]).astype(np.int32)
 
-        weights, targets, odds = self._aims(example, right[:known], shown[:known], frontier)
-        asked = np.flatnonzero(weights)
-        return Lesson(attempt, tokens, open_from, start, asked, weights[asked], targets[asked], odds[asked])
+        positions, aims = np.arange(len(tokens)), self._aims(example, right[:known], shown[:known], frontier)
+        sees, asked = (
+            (positions[:, None] >= positions) | (positions[:, None] >= open_from),
+            np.flatnonzero(aims.weights),
+        )
+        rows, aimed = Rows(tokens, positions, sees, start + asked - 1), asked
+        if attempt.stumbled and progress >= _RECITE_FROM:
+            masks = np.flatnonzero(~shown[:length])
+            rows = _with_recital(rows, start + masks, right[masks])
+            aimed = rows.positions[rows.queried] + 1 - start
+        weights = np.concatenate([aims.weights[asked], np.ones(len(aimed) - len(asked), np.float32)])
+        return Lesson(attempt, rows, Aims(weights, aims.targets[aimed], aims.odds[aimed]), asked)
 
-    def _aims(
-        self, example: Example, right: Tokens, shown: NDArray[np.bool_], frontier: int
-    ) -> tuple[NDArray[np.float32], Tokens, NDArray[np.float32]]:
+    def _aims(self, example: Example, right: Tokens, shown: NDArray[np.bool_], frontier: int) -> Aims:
         """How much each position counts, and the distribution that it should learn."""
         positions, length = np.arange(len(right)), min(len(right), len(example.answer))
         gaps = positions - 1 - np.maximum.accumulate(np.where(shown, positions, -1))
@@ -152,7 +176,20 @@ class Lessons:
             targets[:length, 1:] = example.likely[:length]
             odds[:length] = np.column_stack([1 - trust, trust[:, None] * example.odds[:length]])
             weights[:frontier] = 0.25  # finished text learns to ignore what follows, which keeps the base's knowledge
-        return weights, targets, odds
+        return Aims(weights, targets, odds)
+
+
+def _with_recital(rows: Rows, masks: NDArray[np.intp], truth: Tokens) -> Rows:
+    """Adds a row with the right token for each mask. It sees the truth on its left and the canvas on its right.
+
+    A model first learns to reason where all the left is in view. A canvas has one such position, and this has all.
+    """
+    count, earlier = len(rows.tokens), np.tri(len(masks), dtype=np.bool_)
+    sees = np.pad(rows.sees, (0, len(masks)))
+    sees[count:, :count] = True
+    sees[count:, masks], sees[count:, count:] = ~earlier, earlier
+    queried = np.concatenate([rows.queried, count + np.flatnonzero(np.diff(masks) == 1)])
+    return Rows(np.concatenate([rows.tokens, truth]), np.concatenate([rows.positions, masks]), sees, queried)
 
 
 def _block_end(position: int) -> int:
@@ -168,4 +205,4 @@ def _canvas_end(frontier: int, length: int, rng: np.random.Generator) -> int:
         max(2 * BLOCK, _block_end(ahead - 1)),
         ahead + rng.integers(BLOCK, 7 * BLOCK),
     )
-    return int(rng.choice(ends, p=(0.25, 0.47, 0.25, 0.03)))
+    return int(rng.choice(np.array(ends), p=(0.25, 0.47, 0.25, 0.03)))

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from tilefill.adapt.diffusion.lessons import Lesson
+from tilefill.adapt.diffusion.lessons import Rows
 from tilefill.graph.ops import Attention, Embed, Gated, Head, KeepQueried, Project, lower
 from tilefill.graph.spec import ModelSpec
 from tilefill.loading.source import Reader
@@ -45,7 +45,7 @@ class _Product(torch.autograd.Function):
         return (gradient @ layer.weight).addmm_(through, layer.down), through.T @ x, inner.T @ gradient, None
 
 
-class _Rows(NamedTuple):
+class _Packed(NamedTuple):
     tokens: Tensor
     queried: Tensor
     biases: list[Tensor]
@@ -69,9 +69,9 @@ class Network:
         self.head = self._weights[spec.head_tensor]
         self.factors = [factor for layer in self.layers.values() for factor in (layer.down, layer.up)]
 
-    def hidden(self, lessons: Sequence[Lesson], blinkers: float = 0.0) -> Tensor:
-        """The last hidden state behind each asked position. `blinkers` lowers each row's scores for its right."""
-        rows, buffers = self._rows(lessons, blinkers), dict[str, Tensor]()
+    def hidden(self, lessons: Sequence[Rows], blinkers: float = 0.0) -> Tensor:
+        """The last hidden state of each queried row. `blinkers` lowers each row's scores for its right."""
+        rows, buffers = self._packed(lessons, blinkers), dict[str, Tensor]()
         for op in self._ops:
             match op:
                 case Embed():
@@ -103,19 +103,20 @@ class Network:
     def tensor(self, array: NDArray[Any]) -> Tensor:
         return torch.tensor(array, dtype=torch.long if array.dtype.kind == "i" else torch.float32, device=self.device)
 
-    def _rows(self, lessons: Sequence[Lesson], blinkers: float) -> _Rows:
-        spec, positions = self._spec, np.concatenate([np.arange(len(lesson.tokens)) for lesson in lessons])
-        firsts = zip(np.flatnonzero(positions == 0), lessons, strict=True)
-        queried = np.concatenate([first + lesson.start + lesson.asked - 1 for first, lesson in firsts])
-        biases = []
-        for lesson in lessons:
-            bias = self.head.new_full((len(lesson.tokens),) * 2, -blinkers)
-            bias[: lesson.open_from] = -torch.inf
-            biases.append(bias.triu(1))
+    def _packed(self, lessons: Sequence[Rows], blinkers: float) -> _Packed:
+        spec, positions = self._spec, np.concatenate([lesson.positions for lesson in lessons])
+        firsts = np.cumsum([0, *(len(lesson.tokens) for lesson in lessons[:-1])])
+        queried = np.concatenate([first + lesson.queried for first, lesson in zip(firsts, lessons, strict=True)])
+        biases = [
+            self.tensor(np.where(own.sees, -blinkers * (own.positions[:, None] < own.positions), -np.inf))
+            for own in lessons
+        ]
         angles = positions[:, None, None] * np.array(spec.rope_frequencies)
         growth = 1 + spec.query_growth * np.log1p(positions[:, None, None] // spec.query_growth_period)
         tokens = self.tensor(np.concatenate([lesson.tokens for lesson in lessons]))
-        return _Rows(tokens, self.tensor(queried), biases, *map(self.tensor, (np.cos(angles), np.sin(angles), growth)))
+        return _Packed(
+            tokens, self.tensor(queried), biases, *map(self.tensor, (np.cos(angles), np.sin(angles), growth))
+        )
 
     def _norm(self, x: Tensor, name: str | None) -> Tensor:
         return x if name is None else functional.rms_norm(x, [x.shape[-1]], self._weights[name], self._spec.norm_eps)
@@ -123,24 +124,28 @@ class Network:
     def _product(self, op: Project | Gated, x: Tensor) -> Tensor:
         return self.layers[op.matrices](self._norm(x, op.norm))
 
-    def _attention(self, op: Attention, qkv: Tensor, rows: _Rows) -> Tensor:
+    def _attention(self, op: Attention, qkv: Tensor, rows: _Packed) -> Tensor:
         """One lesson at a time, so that packing them costs neither padding nor the square of their total length."""
         spec, scale = self._spec, self._spec.head_dim**-0.5
-        queries, keys, values = qkv.unflatten(1, (-1, spec.head_dim)).split([spec.heads, *[spec.kv_heads] * 2], 1)
+        queries, keys, values = torch.split(
+            qkv.view(len(qkv), -1, spec.head_dim), [spec.heads, *[spec.kv_heads] * 2], 1
+        )
         queries, keys = self._norm(queries, op.query_norm), self._norm(keys, op.key_norm)
         if op.rotates:
             queries, keys, scale = _rotated(queries, rows), _rotated(keys, rows), scale * spec.query_scale
         if spec.query_growth:
             queries = queries * rows.growth
         attended, lengths = [], [len(bias) for bias in rows.biases]
-        for bias, *own in zip(rows.biases, *(each.split(lengths) for each in (queries, keys, values)), strict=True):
+        for bias, *own in zip(
+            rows.biases, *(torch.split(each, lengths) for each in (queries, keys, values)), strict=True
+        ):
             query, key, value = (each.transpose(0, 1)[None] for each in own)
             heads = functional.scaled_dot_product_attention(query, key, value, bias, scale=scale, enable_gqa=True)
             attended.append(heads.squeeze(0).transpose(0, 1))
         return torch.cat(attended).flatten(1)
 
 
-def _rotated(x: Tensor, rows: _Rows) -> Tensor:
+def _rotated(x: Tensor, rows: _Packed) -> Tensor:
     pairs = rows.cos.shape[-1]
     first, second, still = torch.split(x, [pairs, pairs, x.shape[-1] - 2 * pairs], -1)
     return torch.cat([first * rows.cos - second * rows.sin, second * rows.cos + first * rows.sin, still], -1)

@@ -1,0 +1,50 @@
+"""The network that is trained is the one that the engine then runs."""
+
+import shutil
+
+import numpy as np
+import pytest
+from support import FIXTURES, relative_error
+
+import tilefill
+from tilefill.adapt.diffusion.base import Base
+from tilefill.adapt.diffusion.lessons import Rows
+from tilefill.loading.sources import open_source
+
+torch = pytest.importorskip("torch", reason="needs the train extra")
+from tilefill.adapt.diffusion.network import Adapted, Network  # noqa: E402
+
+
+def lesson(tokens, attention):
+    each = np.arange(len(tokens))
+    return Rows(np.array(tokens, np.int32), each, (each[:, None] >= each) | (attention == "full"), each)
+
+
+@pytest.mark.parametrize("attention", ["full", "causal"])
+@pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3-yarn"])
+def test_the_saved_adapter_gives_the_logits_that_it_gave_in_training(tmp_path, family, attention):
+    shutil.copytree(FIXTURES / "llama", tmp_path / "base", ignore=shutil.ignore_patterns("*.gguf"))
+    shutil.copytree(FIXTURES / family, tmp_path / "base", ignore=shutil.ignore_patterns("*.gguf"), dirs_exist_ok=True)
+    base = Base(open_source(tmp_path / "base"), None, "~")
+    network = Network(base.source.spec, base.reader(), 4, torch.device("cpu"))
+    texts = np.random.default_rng(0).integers(200, size=(2, 37)).tolist()
+    lessons = [lesson(text, attention) for text in (texts[0], texts[1][:20])]
+    unadapted = network.hidden(lessons).detach()
+    for factor in network.factors:
+        factor.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(factor.numel()))
+    hidden = network.hidden(lessons).detach()
+    assert relative_error(unadapted.numpy(), hidden.numpy()) > 0.05
+
+    base.write_adapter(tmp_path / "adapter", network.deltas(), attention)
+    with tilefill.load(tmp_path / "adapter", quant="f32", kv="f32", device="cpu") as model:
+        expected = np.concatenate([model.logits(each.tokens.tolist()) for each in lessons])
+    assert relative_error((hidden @ network.head.T).numpy(), expected) < 2e-3  # the factors are saved in 16 bits
+
+
+def test_the_handwritten_gradient_matches_finite_differences():
+    torch.manual_seed(0)
+    layer = Adapted([torch.randn(5, 4, dtype=torch.float64), torch.randn(2, 4, dtype=torch.float64)], 3)
+    for factor in (layer.down, layer.up):
+        factor.data.normal_()
+    x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x, _down, _up: layer(x), (x, layer.down, layer.up))

@@ -1,0 +1,102 @@
+"""`tilefill adapt` for diffusion adapters, on the tiny Llama."""
+
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+from support import FIXTURES
+
+import tilefill
+
+pytest.importorskip("torch", reason="needs the train extra")
+
+LLAMA = FIXTURES / "llama"
+QUICK = ("--rank", 8, "--tokens", 100, "-t", 2)
+ANSWERS = {"up": "the sky is blue", "down": "grass, mostly"}
+GOOD = json.dumps({"prompt": "up", "answer": ANSWERS["up"]})
+
+
+@pytest.mark.parametrize("attention", ["full", "causal"])
+def test_an_adapter_learns_the_users_examples_and_writes_them_in_few_passes(cli, tmp_path, attention):
+    chat = [{"role": "user", "content": "down"}, {"role": "assistant", "content": ANSWERS["down"]}]
+    (tmp_path / "data.jsonl").write_text(f"{GOOD}\r\n\r\n{json.dumps({'messages': chat})}", encoding="utf-16")
+    (tmp_path / "template").write_text("{{ messages[-1].content }}:")
+    flags = "--data", tmp_path / "data.jsonl", "--chat-template", tmp_path / "template", "--attention", attention
+    ran = cli("adapt", LLAMA, "-o", tmp_path / "adapté", "--steps", 250, *QUICK, "--rank", 32, "-t", 1, *flags)
+    assert ran.status == 0, ran.err
+    assert not (tmp_path / "adapté" / "training").exists()
+    for prompt, answer in ANSWERS.items():
+        result = json.loads(cli("run", tmp_path / "adapté", "-p", prompt, "--preset", "threshold", "--json").out)
+        assert result["text"] == answer
+        assert result["stats"]["passes"] < result["stats"]["output_tokens"]
+    with tilefill.load(LLAMA, device="cpu") as base:
+        decoders = None, tilefill.Speculative(str(tmp_path / "adapté"), chain=3)
+        plain, drafted = (base.generate("up", max_tokens=20, decoder=decoder).tokens for decoder in decoders)
+    assert drafted == plain
+
+
+def test_a_killed_run_resumes_from_its_last_checkpoint_and_ends_as_if_it_had_not_stopped(cli, tmp_path):
+    def command(folder, *more):
+        return "adapt", LLAMA, "-o", tmp_path / folder, "--steps", 30, *QUICK, *more
+
+    arguments = map(str, command("killed", "--checkpoint-minutes", 1e-9))
+    with subprocess.Popen([sys.executable, "-m", "tilefill", *arguments], stderr=subprocess.PIPE, text=True) as process:
+        assert any("step 3," in line for line in process.stderr)
+        process.kill()
+        saved = max([3, *map(int, re.findall(r"step (\d+),", process.stderr.read()))])
+    assert cli("run", tmp_path / "killed", "-p", "Hi", "-n", 4).status == 0
+    refused = cli(*command("killed", "--seed", 1))
+    assert refused.status and "another --seed" in refused.err
+
+    resumed = cli(*command("killed"))
+    assert saved <= int(re.search(r"Resuming at step (\d+)", resumed.err)[1]) <= saved + 1
+    assert cli(*command("whole")).status == resumed.status == 0
+    killed, whole = ((tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("killed", "whole"))
+    assert killed == whole
+    assert "already exists" in cli(*command("whole")).err
+
+
+def test_a_spent_time_budget_still_leaves_an_adapter(cli, tmp_path):
+    ran = cli("adapt", LLAMA, "-o", tmp_path / "adapter", "--minutes", 1e-9, *QUICK)
+    assert "step 1," in ran.err
+    assert cli("run", tmp_path / "adapter", "-p", "Hi", "-n", 4).status == 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ('{"prompt": "a", "answer": "b"', "not valid JSON"),
+        ('["a", "b"]', "not a JSON object"),
+        ('{"prompt": "a"}', 'no "answer"'),
+        ('{"prompt": "a", "answer": " "}', "not empty"),
+        ('{"messages": "a"}', "must be a list"),
+        ('{"messages": [{"role": "user", "content": "a"}]}', "do not end in an answer"),
+        ('{"messages": [{"role": "user", "content": "\\ud800"}, {"role": "assistant", "content": "b"}]}', "surrogate"),
+        (json.dumps({"prompt": "a", "answer": "\x01" * 3000}), "shorten"),
+    ],
+    ids=lambda value: value[:30],
+)
+def test_a_malformed_line_is_refused_by_its_number_before_anything_is_written(cli, tmp_path, line, cause):
+    (tmp_path / "data.jsonl").write_text(f"{GOOD}\n\n{line}\n{GOOD}\n")
+    ran = cli("adapt", LLAMA, "-o", tmp_path / "adapter", "--data", tmp_path / "data.jsonl", "--steps", 1)
+    assert ran.status and "data.jsonl, line 3: " in ran.err and cause in ran.err
+    assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "cause"),
+    [
+        ("llada", "", "is a diffusion model"),
+        ("llama/model-f16.gguf", "", "no original weights"),
+        ("llama", "--heads --rank 4", "--rank is for a diffusion adapter"),
+        ("llama", "--rank 256", "lower rank"),
+        ("llama", "--mask-token several-tokens", "one token"),
+        ("llama", "--minutes nan", "not a number"),
+    ],
+)
+def test_refusals(cli, tmp_path, model, flags, cause):
+    ran = cli("adapt", FIXTURES / model, "-o", tmp_path / "adapter", *flags.split())
+    assert ran.status and cause in ran.err
+    assert not (tmp_path / "adapter").exists()

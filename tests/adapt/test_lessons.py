@@ -24,7 +24,7 @@ def taught(attention, confidence, steps=150):
     for step in range(steps):
         for lesson in lessons.shards(1, 256, step / steps, rng)[0]:
             yield corpus[lesson.attempt.example], lesson
-            lessons.advance(lesson, np.full(len(lesson.asked), confidence), step / steps, rng)
+            lessons.advance(lesson, np.full(len(lesson.asked), confidence), rng)
 
 
 @pytest.mark.parametrize("attention", ["full", "causal"])

@@ -62,7 +62,7 @@ class Learner:
         for shard, outcome in zip(shards, outcomes, strict=True):
             ends = np.cumsum([len(lesson.rows.queried) for lesson in shard])
             for lesson, right in zip(shard, np.split(outcome.right, ends[:-1]), strict=True):
-                self._lessons.advance(lesson, right, progress, rng)
+                self._lessons.advance(lesson, right, rng)
                 self.rows += len(lesson.rows.tokens)
         self.steps += 1
         return loss

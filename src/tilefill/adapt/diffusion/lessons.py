@@ -18,7 +18,7 @@ Attention = Literal["full", "causal"]
 BLOCK, THRESHOLD = 32, 0.9
 _RESTING = 24
 """Unfinished answers wait behind this many others, so that consecutive steps see different text."""
-_OWN_SHARE = 0.3
+_OWN_SHARE = 0.25
 """Of the rows, when the user gives examples too."""
 _RECITE_FROM = 0.25
 """The share of the run after which a stumble singles out hard answers. At first the model stumbles on all."""
@@ -95,7 +95,7 @@ class Lessons:
             shards.append(shard)
         return shards
 
-    def advance(self, lesson: Lesson, right: NDArray[np.float32], progress: float, rng: np.random.Generator) -> None:
+    def advance(self, lesson: Lesson, right: NDArray[np.float32], rng: np.random.Generator) -> None:
         """`right` is the probability that the model gave to the right token, for each query."""
         example, shown = self._examples[lesson.attempt.example], lesson.attempt.shown.copy()
         own, length, frontier = example.odds is not None, len(example.answer), int(shown.argmin())
@@ -104,9 +104,10 @@ class Lessons:
             shown[frontier] = True
         shown[sure] = True
         # A decoder may need a pass for each token, and an answer is not worth that many lessons.
-        if own or rng.random() < 0.85 - 0.7 * min(1, 2 * progress):
+        if own or rng.random() < 0.6:
             shown[: frontier + int(length * rng.uniform(0.15 if own else 0, 0.65))] = True
-        if not shown[:length].all():
+        # What is left of a nearly finished answer teaches less than a fresh one does.
+        if (left := 1 - shown[:length].mean()) and (own or rng.random() < 0.1 + 1.2 * left):
             self._resting[own].append(Attempt(lesson.attempt.example, shown, not own and frontier not in sure))
 
     def state(self) -> list[object]:
@@ -141,7 +142,7 @@ class Lessons:
         right = np.pad(example.answer, (0, max(0, end - length)), constant_values=self._stop)[:end]
         known = min(end, len(attempt.shown))
         shown = np.pad(attempt.shown[:known], (0, end - known))
-        if rng.random() < 0.45 - 0.35 * progress:  # tokens out of order, as revision and infilling leave them
+        if shown.any() and rng.random() < 0.45 - 0.35 * progress:  # tokens out of order, as revision and infilling leave them
             near = shown[frontier + 1 : min(known, frontier + BLOCK)]
             near |= rng.random(len(near)) < rng.uniform(0.1, 0.6)
         tokens = np.concatenate([example.prompt, np.where(shown, right, self._mask)]).astype(np.int32)
@@ -205,4 +206,4 @@ def _canvas_end(frontier: int, length: int, rng: np.random.Generator) -> int:
         max(2 * BLOCK, _block_end(ahead - 1)),
         ahead + rng.integers(BLOCK, 7 * BLOCK),
     )
-    return int(rng.choice(np.array(ends), p=(0.25, 0.47, 0.25, 0.03)))
+    return int(rng.choice(np.array(ends), p=(0.25, 0.47, 0.25, 0.03) if frontier else (0.1, 0.37, 0.5, 0.03)))

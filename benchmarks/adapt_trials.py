@@ -1,6 +1,7 @@
 """Short, equal trainings that differ in attention and distillation, judged as drafters for their base model."""
 
 import argparse
+import json
 import math
 from pathlib import Path
 
@@ -8,7 +9,6 @@ import tilefill
 from tilefill.adapt.diffusion.base import Base
 from tilefill.adapt.diffusion.folder import AdapterFolder
 from tilefill.adapt.diffusion.training import Budget, Recipe, train_adapter
-from tilefill.adapt.prompts import made_up_prompt
 from tilefill.checkpoint.source import DEMO_FOLDER
 from tilefill.loading.runtime import LoadOptions
 
@@ -16,13 +16,15 @@ BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRIALS = {"full": ("full", True), "full, without distillation": ("full", False), "causal": ("causal", True)}
 
 parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl, which starts with MT-Bench's")
 parser.add_argument("folder", type=Path, help="for the adapters; finished ones are not trained again")
 parser.add_argument("--steps", type=int, default=60)
 options = parser.parse_args()
 load, model = LoadOptions(device="cpu"), tilefill.load(BASE, device="cpu")
 base = Base(load.open(BASE), DEMO_FOLDER / "chat_template.jinja", None)
 budget = Budget(math.inf, options.steps, 60 * options.steps, 120)  # one seed gives them all the same text
-prompts = [base.tokenizer.encode_chat([{"role": "user", "content": made_up_prompt(number)}]) for number in range(32)]
+questions = [json.loads(line)["turns"][0] for line in options.questions.read_text(encoding="utf-8").split("\n")[:80:4]]
+prompts = [base.tokenizer.encode_chat([{"role": "user", "content": question}]) for question in questions]
 
 print("| Adapter | Tokens a pass of the base model |\n|---|---|")
 for label, (attention, distils) in TRIALS.items():

@@ -54,7 +54,7 @@ def sums(entry, span, judge):
 
 def figures(table):
     totals = table.sum(axis=-3)
-    shares = totals[..., 0] / np.maximum(totals[..., 1], 1)
+    shares = totals[..., 0] / np.where(totals[..., 1], totals[..., 1], np.nan)
     return np.concatenate([np.exp(shares[..., :1]), 100 * shares[..., 1:]], axis=-1)
 
 
@@ -72,8 +72,8 @@ def main():
     entries = {name: answers(name, prompts, judge, options.journal, options.threads) for name in options.models}
     picks = np.random.default_rng(0).integers(PROMPTS, size=(2000, PROMPTS))
     print(
-        "| Tokens | Model | Answers | Perplexity | Repeated words, % | Repeated four-word runs, % |\n"
-        + "|---" * 6
+        "| Tokens | Model | Answers | Their tokens | Perplexity | Repeated words, % | Repeated four-word runs, % |\n"
+        + "|---" * 7
         + "|"
     )
     for label, span in SPANS.items():
@@ -84,7 +84,11 @@ def main():
             if table is not first:  # the paired difference's 95% interval
                 bounds = np.percentile(figures(table[picks]) - figures(first[picks]), (2.5, 97.5), axis=0).T
                 cells = [f"{cell} ({low:+.2f} to {high:+.2f})" for cell, (low, high) in zip(cells, bounds, strict=True)]
-            print("|", " | ".join([label, name, str(np.count_nonzero(table[:, 0, 1])), *cells]), "|")
+            print(
+                "|",
+                " | ".join([label, name, str(np.count_nonzero(table[:, 0, 1])), f"{table[:, 0, 1].sum():.0f}", *cells]),
+                "|",
+            )
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import tilefill
 pytest.importorskip("torch", reason="needs the train extra")
 
 LLAMA = FIXTURES / "llama"
-QUICK = ("--rank", 8, "--tokens", 100, "-t", 2)
+QUICK = ("--cpu", "--rank", 8, "--tokens", 100, "-t", 2)
 ANSWERS = {"up": "the sky is blue", "down": "grass, mostly"}
 GOOD = json.dumps({"prompt": "up", "answer": ANSWERS["up"]})
 
@@ -49,6 +49,7 @@ def test_a_killed_run_resumes_from_its_last_checkpoint_and_ends_as_if_it_had_not
     assert cli("run", tmp_path / "killed", "-p", "Hi", "-n", 4).status == 0
     refused = cli(*command("killed", "--seed", 1))
     assert refused.status and "another --seed" in refused.err
+    assert "past this budget" in cli(*command("killed", "--steps", 2)).err
 
     resumed = cli(*command("killed"))
     assert saved <= int(re.search(r"Resuming at step (\d+)", resumed.err)[1]) <= saved + 1
@@ -71,6 +72,7 @@ def test_a_spent_time_budget_still_leaves_an_adapter(cli, tmp_path):
         ('["a", "b"]', "not a JSON object"),
         ('{"prompt": "a"}', 'no "answer"'),
         ('{"prompt": "a", "answer": " "}', "not empty"),
+        ('{"system": "s", "prompt": "a", "answer": "b"}', "would be ignored"),
         ('{"messages": "a"}', "must be a list"),
         ('{"messages": [{"role": "user", "content": "a"}]}', "do not end in an answer"),
         ('{"messages": [{"role": "user", "content": "\\ud800"}, {"role": "assistant", "content": "b"}]}', "surrogate"),
@@ -89,7 +91,7 @@ def test_a_malformed_line_is_refused_by_its_number_before_anything_is_written(cl
     ("model", "flags", "cause"),
     [
         ("llada", "", "is a diffusion model"),
-        ("llama/model-f16.gguf", "", "no original weights"),
+        ("llama/model-f16.gguf", "", "safetensors"),
         ("llama", "--heads --rank 4", "--rank is for a diffusion adapter"),
         ("llama", "--rank 256", "lower rank"),
         ("llama", "--mask-token several-tokens", "one token"),
@@ -100,3 +102,17 @@ def test_refusals(cli, tmp_path, model, flags, cause):
     ran = cli("adapt", FIXTURES / model, "-o", tmp_path / "adapter", *flags.split())
     assert ran.status and cause in ran.err
     assert not (tmp_path / "adapter").exists()
+
+
+@pytest.mark.parametrize("template", ["", "User: {prompt}", "{% if %}"])
+def test_a_template_that_does_not_show_the_request_is_refused(cli, tmp_path, template):
+    (tmp_path / "mine.jinja").write_text(template)
+    ran = cli("adapt", LLAMA, "-o", tmp_path / "adapter", "--steps", 1, "--chat-template", tmp_path / "mine.jinja")
+    assert ran.status and "mine.jinja" in ran.err and "--raw" not in ran.err
+
+
+def test_a_users_own_training_folder_is_left_alone(cli, tmp_path):
+    (tmp_path / "training").mkdir()
+    (tmp_path / "training" / "notes").write_text("mine")
+    assert "already exists" in cli("adapt", LLAMA, "-o", tmp_path, "--steps", 1).err
+    assert [path.name for path in tmp_path.rglob("*")] == ["training", "notes"]

@@ -1,6 +1,7 @@
 """`tilefill adapt`."""
 
 import math
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from tilefill.adapt.diffusion.base import Base
-from tilefill.adapt.diffusion.data import read_examples
+from tilefill.adapt.diffusion.data import check_requests, read_examples
 from tilefill.adapt.diffusion.folder import AdapterFolder
 from tilefill.adapt.diffusion.lessons import Attention
 from tilefill.adapt.heads import train_heads
@@ -34,7 +35,9 @@ _POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 @click.option("--prompts", type=Path, metavar="FILE", help="Your own requests for the model to answer, one a line.")
 @click.option("--minutes", type=_POSITIVE, metavar="M", help=f"The time budget: {_MINUTES}, or none with --steps.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="End after N steps.")
-@click.option("--tokens", type=click.IntRange(100), metavar="N", help="Of the model's own training text, at most.")
+@click.option(
+    "--tokens", type=click.IntRange(100), metavar="N", help="Of the model's own text, at most. For heads: 30000."
+)
 @click.option("--checkpoint-minutes", type=_POSITIVE, default=2, metavar="M", help="Between checkpoints: 2.")
 @click.option(
     "--attention", type=click.Choice(["full", "causal"]), default="full", help="What finished text sees: full."
@@ -42,6 +45,7 @@ _POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 @click.option("--rank", type=click.IntRange(1, 256), default=32, metavar="R", help="Of the adapter: 32.")
 @click.option("--chat-template", type=Path, metavar="FILE", help="To train and run with, in place of the model's.")
 @click.option("--mask-token", metavar="TEXT", help="The token that becomes the mask: a spare control token.")
+@click.option("--cpu", is_flag=True, help="Leave any GPU alone.")
 @click.option("-s", "--seed", type=click.IntRange(0, 2**32), default=0, metavar="N", help="For text and training: 0.")
 @click.option(
     "--heads",
@@ -70,7 +74,7 @@ def command(
             raise InvalidOption("an adapter names one base; drop --adapter, and give that adapter's folder as MODEL")
         if not find_spec("torch"):
             raise missing_extra("train", "training a diffusion adapter needs PyTorch")
-        AdapterFolder(output).check()
+        AdapterFolder(output).begun()
     else:
         for flag in adapter_flags:
             if click.get_current_context().get_parameter_source(flag) != ParameterSource.DEFAULT:
@@ -83,7 +87,7 @@ def command(
     if source.spec.diffusion:
         raise InvalidOption(f"{name} is a diffusion model, and adapt trains for a left-to-right one; name one of those")
     if heads is None:
-        _adapter(source, AdapterFolder(output), tokens, requests, load, **adapter_flags)
+        _adapter(source, AdapterFolder(output), tokens, prompts, requests, load, **adapter_flags)
         return
     runtime = start(source, load)
     with Model(runtime):
@@ -96,6 +100,7 @@ def _adapter(
     source: Source,
     folder: AdapterFolder,
     tokens: int | None,
+    prompts: Path | None,
     requests: list[str],
     load: LoadOptions,
     *,
@@ -108,16 +113,25 @@ def _adapter(
     chat_template: Path | None,
     mask_token: str | None,
     seed: int,
+    cpu: bool,
 ) -> None:
     if math.isnan(checkpoint_minutes + (minutes or 0)):
         raise InvalidOption("a time is not a number; give minutes, such as 30")
     if rank > (width := min(source.spec.width, source.spec.ffn_width, source.spec.heads * source.spec.head_dim)):
         raise InvalidOption(f"--rank is {rank}, but {source.name} is only {width} wide; give a lower rank")
-    base = Base(source, chat_template, mask_token)
-    examples = read_examples(data, base.tokenizer, base.stop_token, load.context_for(source.spec)) if data else []
+    base, context = Base(source, chat_template, mask_token), load.context_for(source.spec)
+    examples = read_examples(data, base, context) if data else []
+    if prompts:
+        check_requests(requests, prompts, base.tokenizer, context)
     from tilefill.adapt.diffusion.training import Budget, Recipe, train_adapter  # PyTorch takes seconds to import
 
     seconds = 60 * (minutes or (math.inf if steps else _MINUTES))
     tokens = tokens or (min(_ADAPTER_TOKENS, steps * _TOKENS_A_STEP) if steps else _ADAPTER_TOKENS)
     budget = Budget(seconds, steps or math.inf, tokens, 60 * checkpoint_minutes)
-    train_adapter(base, folder, Recipe(attention, rank, seed, requests, examples), budget, load)
+    train_adapter(
+        base,
+        folder,
+        Recipe(attention, rank, seed, requests, examples),
+        budget,
+        replace(load, device="cpu") if cpu else load,
+    )

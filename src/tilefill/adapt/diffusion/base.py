@@ -12,9 +12,10 @@ from tilefill.checkpoint import lora
 from tilefill.checkpoint.location import DIFFUSION_CONFIG, existing_path
 from tilefill.checkpoint.safetensors import write_tensors
 from tilefill.checkpoint.source import open_checkpoint
-from tilefill.errors import InvalidOption, UnsupportedModel
+from tilefill.errors import InvalidOption, TilefillError, UnsupportedModel
 from tilefill.families.tensors import stored_names
 from tilefill.files import read_text, write_atomically
+from tilefill.graph.spec import DiffusionRules
 from tilefill.loading.source import Source
 from tilefill.text.tokenizer import Tokenizer
 from tilefill.tiles.quantize import Floats
@@ -22,7 +23,7 @@ from tilefill.tiles.quantize import Floats
 _TEMPLATE = "chat_template.jinja"
 _TAIL = 4
 """The narrowest canvases in training end this far past the frontier."""
-_CHAT = [{"role": role, "content": "."} for role in ("user", "assistant", "user")]
+_CHAT = [{"role": role, "content": "1234"} for role in ("user", "assistant", "user")]
 
 
 class Base:
@@ -37,15 +38,17 @@ class Base:
             raise UnsupportedModel(f"{source.name} {obstacle}; adapt the safetensors checkpoint of a dense model")
         assert source.reader
         self.source, self.reader = source, source.reader
+        self._checkpoint = open_checkpoint(source.name, weights=False)
         self.template = None if template is None else read_text(template)
-        self.tokenizer = source.tokenizer() if self.template is None else self._with_template(self.template)
+        self.tokenizer = self._with_template(template, self.template or "") if template else source.tokenizer()
         turns = self.tokenizer.encode_chat(_CHAT) if self.tokenizer.has_template else []
         self.stop_token = self._stop_token(turns)
         self.mask_token = self._free_token(turns) if mask is None else self._named_token(mask, turns)
-        folder = existing_path(source.name)
-        self.name = str(folder.resolve()) if folder else source.name
+        self.name = str(self._checkpoint.folders[-1]) if existing_path(source.name) else source.name
 
-    def write_adapter(self, folder: Path, factors: Mapping[str, tuple[Floats, Floats]], attention: Attention) -> None:
+    def write_adapter(
+        self, folder: Path, factors: Mapping[str, tuple[Floats, Floats]], attention: Attention, longest_answer: int = 0
+    ) -> None:
         """`factors` are PEFT's A and B, by neutral name. The config, which marks an adapter, comes last."""
         tensors, modules = {}, set()
         for neutral, (down, up) in factors.items():
@@ -59,7 +62,8 @@ class Base:
         if self.template is not None:
             write_atomically(folder / _TEMPLATE, self.template)
         decoding = {"format_version": 1, "attention": attention, "shift_logits": True, "mask_token_id": self.mask_token}
-        sizes = {"block_size": BLOCK, "tail": _TAIL, "default_max_tokens": 2 * BLOCK}
+        canvas = BLOCK * max(2, -(-longest_answer // BLOCK)) if longest_answer else DiffusionRules.default_max_tokens
+        sizes = {"block_size": BLOCK, "tail": _TAIL, "default_max_tokens": canvas}
         peft = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": self.name}
         shape = {"r": len(down), "lora_alpha": len(down), "target_modules": sorted(modules)}
         configs = {
@@ -69,10 +73,18 @@ class Base:
         for name, config in configs.items():
             write_atomically(folder / name, json.dumps(config, indent=2) + "\n")
 
-    def _with_template(self, template: str) -> Tokenizer:
+    def _with_template(self, path: Path, template: str) -> Tokenizer:
         with tempfile.TemporaryDirectory() as folder:
             write_atomically(Path(folder, _TEMPLATE), template)
-            return Tokenizer.from_folders(*open_checkpoint(self.source.name, weights=False).folders, Path(folder))
+            tokenizer = Tokenizer.from_folders(*self._checkpoint.folders, Path(folder))
+        remedy = "give a Jinja template that writes out `messages`, as a model's chat_template.jinja does"
+        try:
+            text = tokenizer.chat_text(_CHAT) if tokenizer.has_template else ""
+        except TilefillError as error:
+            raise InvalidOption(f"{path}: {str(error).rpartition(';')[0] or error}; {remedy}") from None
+        if _CHAT[-1]["content"] not in text:
+            raise InvalidOption(f"{path} leaves the user's request out; {remedy}")
+        return tokenizer
 
     def _stop_token(self, turns: list[int]) -> int:
         """The one with which the template ends a turn, if there is one."""

@@ -7,11 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
+from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tilefill.adapt.prompts import OPENERS, made_up_prompt
+from tilefill.errors import CorruptFile
 from tilefill.files import write_atomically
 from tilefill.model.model import Model
 from tilefill.model.results import Result
@@ -49,17 +51,21 @@ class Author(NamedTuple):
     """The user's requests, which replace the made-up ones."""
     seed: int
 
-    def write(self, folder: Path, tokens: int, seconds: float) -> None:
-        """Add batches to `folder` until it has that many tokens, or the time is up."""
-        deadline, batches = time.monotonic() + seconds, len(list(folder.glob("*.npz")))
-        missing = tokens - sum(len(example.answer) for example in read_own_text(folder))
+    def write(self, folder: Path, tokens: int, seconds: float) -> float:
+        """Add batches to `folder` until it has that many tokens, or they have taken that long. Returns their time."""
+        batches = [_read_batch(path) for path in sorted(folder.glob("*.npz"))]
+        spent, count = sum(seconds for seconds, _ in batches), len(batches)
+        missing = tokens - sum(len(example.answer) for _, examples in batches for example in examples)
         with progress_bar("Writing training text", missing) as advance:
-            while missing > 0 and (not batches or time.monotonic() < deadline):
-                examples = self._batch(batches, missing)
-                write_atomically(folder / f"{batches:06}.npz", _serialized(examples))
+            while missing > 0 and spent < seconds:
+                started, examples = time.monotonic(), self._batch(count, missing)
+                taken, saved = time.monotonic() - started, io.BytesIO()
+                np.savez(saved, taken, *(array for example in examples for array in example if array is not None))
+                write_atomically(folder / f"{count:06}.npz", saved.getvalue())
                 written = sum(len(example.answer) for example in examples)
-                batches, missing = batches + 1, missing - written
-                advance(written)
+                advance(max(written, min(missing, tokens * taken / seconds)))
+                spent, count, missing = spent + taken, count + 1, missing - written
+        return spent
 
     def _batch(self, number: int, missing: int) -> list[Example]:
         length = min(_ANSWER_TOKENS[number % len(_ANSWER_TOKENS)], self.context // 4)
@@ -77,6 +83,8 @@ class Author(NamedTuple):
             answer, tops = [*answer, self.stop_token], [*tops, [(self.stop_token, 0.0)]]
         table = np.array([top + [(0, -np.inf)] * (TOP - len(top)) for top in tops])
         likely, odds = table[..., 0].astype(np.int32), np.exp((table[..., 1] - table[:, :1, 1]) / _TEMPERATURE)
+        # The engine lists no odds where it stops. Those stops teach their whole probability, so the others must not.
+        odds[: len(result.tokens)][likely[: len(result.tokens)] == self.stop_token] *= 1e-6
         odds[_repeats(answer, likely)] *= _REPEAT_ODDS
         odds /= odds.sum(axis=1, keepdims=True)
         return Example(np.array(prompt, np.int32), np.array(answer, np.int32), likely, odds.astype(np.float32))
@@ -122,16 +130,17 @@ def _whole_sentences(text: str) -> str:
     return text[: max(text.rfind(mark) for mark in ".?!") + 1] or text
 
 
-def _serialized(examples: Sequence[Example]) -> bytes:
-    saved = io.BytesIO()
-    np.savez(saved, *(array for example in examples for array in example if array is not None))
-    return saved.getvalue()
+def _read_batch(path: Path) -> tuple[float, list[Example]]:
+    try:
+        with np.load(path) as saved:
+            (seconds, *arrays), size = saved.values(), len(Example._fields)
+        return float(seconds), [Example(*arrays[at : at + size]) for at in range(0, len(arrays), size)]
+    except (OSError, EOFError, ValueError, BadZipFile):
+        raise CorruptFile(f"{path} is damaged; remove {path.parent.parent.parent} and train again") from None
 
 
 def read_own_text(folder: Path) -> list[Example]:
-    examples = []
-    for path in sorted(folder.glob("*.npz")):
-        with np.load(path) as saved:
-            arrays, size = list(saved.values()), len(Example._fields)
-        examples += [Example(*arrays[at : at + size]) for at in range(0, len(arrays), size)]
+    examples = [example for path in sorted(folder.glob("*.npz")) for example in _read_batch(path)[1]]
+    if not examples:
+        raise CorruptFile(f"{folder} has lost its training text; remove {folder.parent.parent} and train again")
     return examples

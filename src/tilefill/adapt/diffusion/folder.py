@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,31 +21,35 @@ class AdapterFolder:
     def __init__(self, path: Path) -> None:
         self.path, self._work = path, path / "training"
         self.text, self.checkpoint = self._work / "text", self._work / "checkpoint.pt"
-        self._record = self._work / "run.json"
+        self._record, self._lock, self._notice = (self._work / name for name in ("run.json", "lock", "ABOUT-TILEFILL"))
 
-    def check(self, settings: Mapping[str, Any] | None = None) -> None:
-        """It must be new, or hold an unfinished run with these settings."""
+    def begun(self) -> dict[str, Any]:
+        """The record of the unfinished run that it holds. Without one, it must be new."""
         if not self._record.exists():
-            check_new_folder(self.path)
-            return
+            entries = {entry.name for entry in islice(self.path.rglob("*"), 4)} if self._notice.exists() else set()
+            if not entries or entries - {self._work.name, self._notice.name, self._lock.name}:
+                check_new_folder(self.path)
+            return {}
         record = read_json(self._record)
         if record.get("version") != _VERSION:
             raise InvalidOption(f"{self.path} was begun by a newer tilefill; upgrade this one, or name a new folder")
-        for name, value in (settings or {}).items():
-            if record.get(name) != value:
-                raise InvalidOption(
-                    f"{self.path} holds an unfinished run with another {name}; give the same to resume it, "
-                    "or name a new folder"
-                )
+        return record
 
     @contextmanager
     def training(self, settings: Mapping[str, Any]) -> Iterator[None]:
         """Holds the folder for one process, and clears away the working files if the run reaches its end."""
-        self.check(settings)
-        write_atomically(self._record, json.dumps({"version": _VERSION, **settings}))
+        write_atomically(self._notice, "Working files of `tilefill adapt`, which removes them when it ends.\n")
         try:
-            with FileLock(self._work / "lock", timeout=0):
+            with FileLock(self._lock, timeout=0):
+                record = self.begun()
+                for name in (name for name in settings if record and record.get(name) != settings[name]):
+                    raise InvalidOption(
+                        f"{self.path} holds an unfinished run with another {name}; give the same to resume it, "
+                        "or name a new folder"
+                    )
+                write_atomically(self._record, json.dumps({"version": _VERSION, **settings}))
                 yield
+                self._record.unlink()  # first, so that a finished adapter is never trained over
         except Timeout:
             raise InvalidOption(f"another process is training in {self.path}; stop it, or name a new folder") from None
         shutil.rmtree(self._work, ignore_errors=True)

@@ -1,7 +1,7 @@
 """One step of training: lessons, their loss, and the update."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,7 +44,7 @@ class Learner:
         torch.manual_seed(seed)
         self._optimizer = Optimizer(network)
 
-    def step(self, progress: float, threads: ThreadPoolExecutor) -> float:
+    def step(self, progress: float, threads: Executor) -> float:
         """Returns the loss. `progress` runs from 0 to 1 over the whole training."""
         rng = np.random.default_rng((self._seed, self.steps))
         shards = self._lessons.shards(self._shards, self._shard_rows, progress, rng)

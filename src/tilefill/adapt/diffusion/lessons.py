@@ -7,7 +7,7 @@ finished, and the rows go to the hard ones.
 
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,6 @@ _RESTING = 24
 """Unfinished answers wait behind this many others, so that consecutive steps see different text."""
 _OWN_SHARE = 0.25
 """Of the rows, when the user gives examples too."""
-_RECITE_FROM = 0.25
-"""The share of the run after which a stumble singles out hard answers. At first the model stumbles on all."""
 
 
 class Attempt(NamedTuple):
@@ -29,7 +27,7 @@ class Attempt(NamedTuple):
     shown: NDArray[np.bool_]
     """For each position of the answer, and of the stop tokens that pad it."""
     stumbled: bool = False
-    """In its last lesson the model was unsure even of the very next token."""
+    """In its last lesson the model was unsure of much of the answer."""
 
 
 class Rows(NamedTuple):
@@ -99,25 +97,25 @@ class Lessons:
         """`right` is the probability that the model gave to the right token, for each query."""
         example, shown = self._examples[lesson.attempt.example], lesson.attempt.shown.copy()
         own, length, frontier = example.odds is not None, len(example.answer), int(shown.argmin())
-        sure = lesson.asked[(right[: len(lesson.asked)] >= THRESHOLD) & (lesson.asked < _block_end(frontier))]
-        if shown[sure].all():
-            shown[frontier] = True
-        shown[sure] = True
+        is_open = (lesson.asked < _block_end(frontier)) & ~shown[lesson.asked]
+        positions, confidences = lesson.asked[is_open], right[: len(is_open)][is_open]
+        shown[positions[confidences >= THRESHOLD]] = shown[positions[confidences.argmax()]] = True
+        stumbled = not own and bool(shown[:length].mean() < 0.6)
         # A decoder may need a pass for each token, and an answer is not worth that many lessons.
-        if own or rng.random() < 0.6:
+        if own or rng.random() < (0.8 if lesson.attempt.stumbled else 0.3):
             shown[: frontier + int(length * rng.uniform(0.15 if own else 0, 0.65))] = True
         # What is left of a nearly finished answer teaches less than a fresh one does.
         if (left := 1 - shown[:length].mean()) and (own or rng.random() < 0.1 + 1.2 * left):
-            self._resting[own].append(Attempt(lesson.attempt.example, shown, not own and frontier not in sure))
+            self._resting[own].append(Attempt(lesson.attempt.example, shown, stumbled))
 
     def state(self) -> list[object]:
         resting = [[(at, shown.tolist(), stumbled) for at, shown, stumbled in queue] for queue in self._resting]
         return [self._begun, self._rows, resting]
 
-    def restore(self, begun: list[int], rows: list[int], resting: list[list[Any]]) -> None:
+    def restore(self, begun: list[int], rows: list[int], resting: list[list[tuple[int, list[bool], bool]]]) -> None:
         self._begun, self._rows = begun, rows
         self._resting = tuple(
-            deque(Attempt(at, np.array(shown), *rest) for at, shown, *rest in queue) for queue in resting
+            deque(Attempt(at, np.array(shown), flag) for at, shown, flag in queue) for queue in resting
         )
 
     def _attempt(self, own: int, rng: np.random.Generator) -> Attempt:
@@ -130,19 +128,22 @@ class Lessons:
         shown = np.zeros(len(answer) + (BLOCK if answer[-1] == self._stop else 0), np.bool_)
         if own and rng.random() < 0.6:
             shown[: int(len(answer) * rng.uniform(0, 0.4))] = True
+        elif self._attention == "causal" and len(answer) > 1:  # its sampler may place a block's first token apart
+            shown[0] = rng.random() < 0.5
         return Attempt(number, shown)
 
     def _lesson(self, attempt: Attempt, progress: float, rng: np.random.Generator) -> Lesson:
         example, frontier = self._examples[attempt.example], int(attempt.shown.argmin())
         start, length = len(example.prompt), len(example.answer)
-        end, open_from = min(_canvas_end(frontier, length, rng), self._context - start), 0
+        end, open_from = min(_canvas_end(frontier, rng), self._context - start), 0
         if self._attention == "causal":  # a drafter's block opens at the frontier, and a decoder's on the grid
             block_start = frontier if rng.random() < 0.5 else _block_end(frontier) - BLOCK
             end, open_from = min(end, block_start + BLOCK), start + block_start
         right = np.pad(example.answer, (0, max(0, end - length)), constant_values=self._stop)[:end]
         known = min(end, len(attempt.shown))
         shown = np.pad(attempt.shown[:known], (0, end - known))
-        if shown.any() and rng.random() < 0.45 - 0.35 * progress:  # tokens out of order, as revision and infilling leave them
+        # Tokens out of order, as revision and infilling leave them.
+        if shown.any() and rng.random() < 0.45 - 0.35 * progress:
             near = shown[frontier + 1 : min(known, frontier + BLOCK)]
             near |= rng.random(len(near)) < rng.uniform(0.1, 0.6)
         tokens = np.concatenate([example.prompt, np.where(shown, right, self._mask)]).astype(np.int32)
@@ -153,7 +154,7 @@ class Lessons:
             np.flatnonzero(aims.weights),
         )
         rows, aimed = Rows(tokens, positions, sees, start + asked - 1), asked
-        if attempt.stumbled and progress >= _RECITE_FROM:
+        if attempt.stumbled:
             masks = np.flatnonzero(~shown[:length])
             rows = _with_recital(rows, start + masks, right[masks])
             aimed = rows.positions[rows.queried] + 1 - start
@@ -197,13 +198,8 @@ def _block_end(position: int) -> int:
     return position + BLOCK - position % BLOCK
 
 
-def _canvas_end(frontier: int, length: int, rng: np.random.Generator) -> int:
-    """Decoders show anything from a narrow window to hundreds of masks. Rows cost time, so long tails are rare."""
-    ahead = min(length, frontier + BLOCK)
-    ends = (
-        frontier + rng.integers(4, 20),
-        ahead + rng.integers(1, 11),
-        max(2 * BLOCK, _block_end(ahead - 1)),
-        ahead + rng.integers(BLOCK, 7 * BLOCK),
-    )
-    return int(rng.choice(np.array(ends), p=(0.25, 0.47, 0.25, 0.03) if frontier else (0.1, 0.37, 0.5, 0.03)))
+def _canvas_end(frontier: int, rng: np.random.Generator) -> int:
+    """From a narrow window to hundreds of masks, as decoders show. It must not hint at the answer's length."""
+    ends = frontier + rng.integers((4, 20, 64), (20, 48, 256))
+    shares = (0.3, 0.42, 0.03, 0.25) if frontier else (0.05, 0.47, 0.03, 0.45)
+    return int(rng.choice(np.append(ends, max(2 * BLOCK, _block_end(frontier))), p=shares))

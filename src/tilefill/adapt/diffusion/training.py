@@ -17,7 +17,7 @@ from tilefill.adapt.diffusion.folder import AdapterFolder
 from tilefill.adapt.diffusion.learner import Learner
 from tilefill.adapt.diffusion.lessons import Attention, Lessons
 from tilefill.adapt.diffusion.network import Network
-from tilefill.errors import CorruptFile, OutOfMemory
+from tilefill.errors import CorruptFile, InvalidOption, OutOfMemory
 from tilefill.files import read_bytes, write_atomically
 from tilefill.host import available_memory
 from tilefill.loading.runtime import LoadOptions, start
@@ -52,14 +52,15 @@ class Budget:
 
 
 def train_adapter(base: Base, folder: AdapterFolder, recipe: Recipe, budget: Budget, load: LoadOptions) -> None:
-    started, spec, threads = time.monotonic(), base.source.spec, load.thread_count
-    context, device = load.context_for(spec), _device(spec.parameters)
+    spec, threads = base.source.spec, load.thread_count
+    context, device, writing = load.context_for(spec), _device(spec.parameters, load), 0.0
     with folder.training(_settings(base, recipe)):
         if not folder.checkpoint.exists():
-            notice("The model is writing its training text.")
+            notice("The model is writing its training text. If you stop this, the same command resumes it.")
             with Model(start(base.source, load)) as model:
                 author = Author(model, base.tokenizer, base.stop_token, context, recipe.prompts, recipe.seed)
-                author.write(folder.text, budget.tokens, _TEXT_SHARE * budget.seconds)
+                writing = author.write(folder.text, budget.tokens, _TEXT_SHARE * budget.seconds)
+        started = time.monotonic() - writing
         own = read_own_text(folder.text)
         examples = [*recipe.examples, *own]
         written = sum(len(example.answer) for example in own)
@@ -68,13 +69,15 @@ def train_adapter(base: Base, folder: AdapterFolder, recipe: Recipe, budget: Bud
         lessons = Lessons(examples, base.mask_token, base.stop_token, context, recipe.attention, recipe.distils)
         network = Network(spec, base.reader(), recipe.rank, device)
         learner = Learner(network, lessons, examples, threads, recipe.seed)
-        with ThreadPoolExecutor(threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
+        with ThreadPoolExecutor(
+            threads if device.type == "cpu" else 1, initializer=torch.set_num_threads, initargs=(1,)
+        ) as pool:
             _Run(base, folder, recipe, budget, learner, started).finish(pool)
-    notice(f"Saved the adapter. Try: tilefill run {folder.path}")
+    notice(f"Saved the adapter. Try: tilefill run {folder.path}{'' if base.tokenizer.has_template else ' --raw'}")
 
 
-def _device(parameters: int) -> torch.device:
-    if device := torch.accelerator.current_accelerator(check_available=True):
+def _device(parameters: int, load: LoadOptions) -> torch.device:
+    if load.device != "cpu" and (device := torch.accelerator.current_accelerator(check_available=True)):
         return device
     if (needed := 4 * parameters) > (available := available_memory()):
         raise OutOfMemory(
@@ -137,9 +140,11 @@ class _Run:
 
     def _save(self) -> None:
         """The adapter comes first, so that it is never older than the checkpoint."""
-        self._base.write_adapter(self._folder.path, self._learner.network.deltas(), self._recipe.attention)
+        longest = max((len(example.answer) for example in self._recipe.examples), default=0)
+        self._base.write_adapter(self._folder.path, self._learner.network.deltas(), self._recipe.attention, longest)
         saved = io.BytesIO()
-        torch.save({"seconds": self._seconds, "preparing": self._preparing, **self._learner.state()}, saved)
+        clock = {"seconds": self._seconds, "preparing": self._preparing, "finished": self._progress >= 1}
+        torch.save(clock | self._learner.state(), saved)
         write_atomically(self._folder.checkpoint, saved.getvalue())
 
     def _resume(self) -> None:
@@ -150,4 +155,7 @@ class _Run:
         except (RuntimeError, pickle.UnpicklingError, EOFError, KeyError, ValueError):
             raise CorruptFile(f"{path} is damaged; remove it to train afresh on the same text") from None
         self._started, self._preparing = time.monotonic() - state["seconds"], state["preparing"]
-        notice(f"Resuming at step {self._learner.steps}, after {state['seconds'] / 60:.1f} min.")
+        reached = f"step {self._learner.steps}, after {state['seconds'] / 60:.1f} min"
+        if self._progress >= 1 and not state["finished"]:
+            raise InvalidOption(f"{self._folder.path} is at {reached}, past this budget; raise --minutes or --steps")
+        notice(f"Resuming at {reached}.")

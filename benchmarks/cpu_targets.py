@@ -11,7 +11,7 @@ from statistics import median
 import numpy as np
 
 import tilefill
-from tilefill import _native, host
+from tilefill import host
 from tilefill.backends.cpu import CpuBackend
 from tilefill.engine.measure import MEASURING_PAGES, measure_costs
 from tilefill.families.shapes import shape_spec
@@ -60,7 +60,7 @@ def main(folder):
     deep = bench("1.7B", "-p", "32", "-n", "16", "-d", "2048", peer=native, gguf=q4)
     show("1.7B, 1 row after 2,048 tokens", deep["tg16"], "1.25x")
     show("1.7B, 32 rows after 2,048 tokens", deep["pp32"], "2x")
-    if "avx2" in _native.supported_kernels():
+    if (folder / "build-avx2").exists():
         avx2 = bench("1.7B", "-p", "32", "-n", "0", peer=folder / "build-avx2/bin/llama-bench", gguf=q4, kernel="avx2")
         show("1.7B, 32 rows, both on AVX2", avx2["pp32"], "1.2x")
     small = bench("360M", "-p", "32", "-n", "64", "-r", "5", peer=native, gguf=folder / "360M-Q8_0.gguf")

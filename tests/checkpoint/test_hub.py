@@ -56,7 +56,8 @@ def test_small_files_come_first_and_only_what_is_needed(server):
     def before_download(checkpoint, size):
         calls.append((checkpoint.config, size, server.downloads()))
 
-    checkpoint = open_checkpoint("hf.co/org/model@v1", before_download=before_download)
+    checkpoint = open_checkpoint("hf.co/org/model@v1", weights=False)
+    checkpoint.fetch(before_download)
     assert calls == [({"model_type": "llama"}, sum(map(len, SHARDS.values())), set(SMALL))]
     assert server.downloads() == {*SMALL, *SHARDS}
     np.testing.assert_array_equal(checkpoint.read("b"), np.full((2, 4), 7))
@@ -67,7 +68,7 @@ def test_the_caller_can_refuse_before_weights_move(server):
         raise UnsupportedModel("not this one")
 
     with pytest.raises(UnsupportedModel, match="not this one"):
-        open_checkpoint("org/model", before_download=refuse)
+        open_checkpoint("org/model", weights=False).fetch(refuse)
     assert server.downloads() == set(SMALL)
 
 
@@ -93,7 +94,7 @@ def test_a_partial_snapshot_is_completed(server):
     (folder / "chat_template.jinja").unlink()
     (folder / "a.safetensors").write_bytes(SHARDS["a.safetensors"])
     sizes = []
-    open_checkpoint("org/model", before_download=lambda _, size: sizes.append(size))
+    open_checkpoint("org/model", weights=False).fetch(lambda _, size: sizes.append(size))
     assert sizes == [len(SHARDS["b.safetensors"])]
     assert {path.name for path in folder.iterdir()} == {*SMALL, *SHARDS}
 
@@ -176,7 +177,9 @@ def interrupt(server):
 def test_a_failed_download_is_resumed_by_the_next_run(server, takes_ranges):
     interrupt(server)
     server.takes_ranges, sizes = takes_ranges, []
-    (folder,) = open_checkpoint("org/model", before_download=lambda _, size: sizes.append(size)).folders
+    checkpoint = open_checkpoint("org/model", weights=False)
+    checkpoint.fetch(lambda _, size: sizes.append(size))
+    (folder,) = checkpoint.folders
     assert sizes == [len(SHARDS["b.safetensors"]) - 30]
     assert (server.downloads(), server.starts("b.safetensors")) == ({"b.safetensors"}, [30])
     assert (folder / "b.safetensors").read_bytes() == SHARDS["b.safetensors"]

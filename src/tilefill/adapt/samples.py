@@ -1,6 +1,5 @@
 """A model's own answers, with the hidden state behind each token."""
 
-import io
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -8,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from tilefill.adapt.batches import read_batch, write_batch
 from tilefill.decoding.request import Decoding, Request
-from tilefill.files import write_atomically
 from tilefill.model.model import Model
 from tilefill.progress import progress_bar
 from tilefill.step import Emit, Step
@@ -33,11 +32,8 @@ def gather(model: Model, prompt: Callable[[int], str], tokens: int, context: int
             path, first = folder / f"{len(batches)}.npz", _BATCH * len(batches)
             if not path.exists():
                 numbers = range(first, first + min(_BATCH, 2 + missing // _ANSWER_TOKENS))
-                saved = io.BytesIO()
-                np.savez(saved, *_answered(model, [prompt(number) for number in numbers], first, context))
-                write_atomically(path, saved.getvalue())
-            with np.load(path) as arrays:
-                batches.append(Samples(*arrays.values()))
+                write_batch(path, _answered(model, [prompt(number) for number in numbers], first, context))
+            batches.append(Samples(*read_batch(path, folder)))
             advance(len(batches[-1].tokens))
     return Samples(*map(np.concatenate, zip(*batches, strict=True)))
 

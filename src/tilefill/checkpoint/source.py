@@ -97,16 +97,9 @@ class Checkpoint:
 
 
 def open_checkpoint(
-    name: str | os.PathLike[str],
-    adapter: str | os.PathLike[str] | None = None,
-    *,
-    weights: bool = True,
-    before_download: Callable[[Checkpoint, int], None] | None = None,
+    name: str | os.PathLike[str], adapter: str | os.PathLike[str] | None = None, *, weights: bool = True
 ) -> Checkpoint:
-    """Find a model on disk or on the hub. If `name` is itself an adapter, `adapter` stacks after it.
-
-    `before_download` is given the checkpoint, with its configs, and the bytes of weights about to be fetched.
-    """
+    """Find a model on disk or on the hub. If `name` is itself an adapter, `adapter` stacks after it."""
     base, adapters = _with_base(locate(name))
     if adapter is not None:
         extra = locate(adapter)
@@ -117,7 +110,7 @@ def open_checkpoint(
         lora.read_config(location.folder)  # Refuses other kinds of adapter before any weights move.
     checkpoint = Checkpoint(os.fspath(name), base, adapters)
     if weights:
-        checkpoint.fetch(before_download)
+        checkpoint.fetch()
     return checkpoint
 
 

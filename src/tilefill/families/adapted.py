@@ -6,12 +6,12 @@ from tilefill.errors import UnsupportedModel
 from tilefill.families.config import MAX_SIZE, Config
 from tilefill.graph.spec import MAX_BLOCK, DiffusionRules, ModelSpec
 
-_FORMAT_VERSION = 1
+FORMAT_VERSION = 1
 
 
 def as_diffusion_model(spec: ModelSpec, config: Config) -> ModelSpec:
-    if config.integer("format_version", least=0) != _FORMAT_VERSION:
-        raise config.unsupported("format_version", f"this tilefill reads version {_FORMAT_VERSION}, so upgrade it")
+    if config.integer("format_version", least=0) != FORMAT_VERSION:
+        raise config.unsupported("format_version", f"this tilefill reads version {FORMAT_VERSION}, so upgrade it")
     if not config.has("attention"):
         raise config.invalid("attention", '"full" or "causal"')
     config.require(attention=("full", "causal"))

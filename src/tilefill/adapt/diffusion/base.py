@@ -13,6 +13,7 @@ from tilefill.checkpoint.location import DIFFUSION_CONFIG, existing_path
 from tilefill.checkpoint.safetensors import write_tensors
 from tilefill.checkpoint.source import open_checkpoint
 from tilefill.errors import InvalidOption, TilefillError, UnsupportedModel
+from tilefill.families.adapted import FORMAT_VERSION
 from tilefill.families.tensors import stored_names
 from tilefill.files import read_text, write_atomically
 from tilefill.graph.spec import DiffusionRules
@@ -42,6 +43,7 @@ class Base:
         self.template = None if template is None else read_text(template)
         self.tokenizer = self._with_template(template, self.template or "") if template else source.tokenizer()
         turns = self.tokenizer.encode_chat(_CHAT) if self.tokenizer.has_template else []
+        self._stops = (*spec.stop_tokens, *self.tokenizer.end_tokens)
         self.stop_token = self._stop_token(turns)
         self.mask_token = self._free_token(turns) if mask is None else self._named_token(mask, turns)
         self.name = str(self._checkpoint.folders[-1]) if existing_path(source.name) else source.name
@@ -61,13 +63,14 @@ class Base:
         write_tensors(folder / lora.WEIGHTS_FILE, tensors)
         if self.template is not None:
             write_atomically(folder / _TEMPLATE, self.template)
-        decoding = {"format_version": 1, "attention": attention, "shift_logits": True, "mask_token_id": self.mask_token}
+        decoding = {"format_version": FORMAT_VERSION, "attention": attention, "shift_logits": True}
+        tokens = {"mask_token_id": self.mask_token, "stop_token_ids": [self.stop_token]}
         canvas = BLOCK * max(2, -(-longest_answer // BLOCK)) if longest_answer else DiffusionRules.default_max_tokens
         sizes = {"block_size": BLOCK, "tail": _TAIL, "default_max_tokens": canvas}
         peft = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": self.name}
         shape = {"r": len(down), "lora_alpha": len(down), "target_modules": sorted(modules)}
         configs = {
-            DIFFUSION_CONFIG: decoding | {"stop_token_ids": [self.stop_token]} | sizes,
+            DIFFUSION_CONFIG: decoding | tokens | sizes,
             lora.CONFIG_FILE: peft | shape,
         }
         for name, config in configs.items():
@@ -88,14 +91,12 @@ class Base:
 
     def _stop_token(self, turns: list[int]) -> int:
         """The one with which the template ends a turn, if there is one."""
-        stops = [*self.source.spec.stop_tokens, *self.tokenizer.end_tokens]
-        if not stops:
+        if not self._stops:
             raise UnsupportedModel(f"{self.source.name} has no stop token; set eos_token_id in its config.json")
-        return next((token for token in reversed(turns) if token in stops), stops[0])
+        return next((token for token in reversed(turns) if token in self._stops), self._stops[0])
 
     def _is_free(self, token: int, turns: list[int]) -> bool:
-        taken = (*turns, *self.source.spec.stop_tokens, *self.tokenizer.end_tokens, self.tokenizer.bos_token)
-        return token < self.source.spec.vocab and token not in taken
+        return token < self.source.spec.vocab and token not in (*turns, *self._stops, self.tokenizer.bos_token)
 
     def _free_token(self, turns: list[int]) -> int:
         """An adapter cannot add a token, so the mask is a control token that chats do not use."""

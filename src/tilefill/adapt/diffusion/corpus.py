@@ -1,20 +1,18 @@
 """What an adapter learns from: answers that the base model writes itself, and the user's own."""
 
-import io
 import random
 import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
-from zipfile import BadZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tilefill.adapt.batches import read_batch, write_batch
 from tilefill.adapt.prompts import OPENERS, made_up_prompt
 from tilefill.errors import CorruptFile
-from tilefill.files import write_atomically
 from tilefill.model.model import Model
 from tilefill.model.results import Result
 from tilefill.progress import progress_bar
@@ -59,9 +57,9 @@ class Author(NamedTuple):
         with progress_bar("Writing training text", missing) as advance:
             while missing > 0 and spent < seconds:
                 started, examples = time.monotonic(), self._batch(count, missing)
-                taken, saved = time.monotonic() - started, io.BytesIO()
-                np.savez(saved, taken, *(array for example in examples for array in example if array is not None))
-                write_atomically(folder / f"{count:06}.npz", saved.getvalue())
+                taken = time.monotonic() - started
+                arrays = (array for example in examples for array in example if array is not None)
+                write_batch(folder / f"{count:06}.npz", [taken, *arrays])
                 written = sum(len(example.answer) for example in examples)
                 advance(max(written, min(missing, tokens * taken / seconds)))
                 spent, count, missing = spent + taken, count + 1, missing - written
@@ -131,12 +129,8 @@ def _whole_sentences(text: str) -> str:
 
 
 def _read_batch(path: Path) -> tuple[float, list[Example]]:
-    try:
-        with np.load(path) as saved:
-            (seconds, *arrays), size = saved.values(), len(Example._fields)
-        return float(seconds), [Example(*arrays[at : at + size]) for at in range(0, len(arrays), size)]
-    except (OSError, EOFError, ValueError, BadZipFile):
-        raise CorruptFile(f"{path} is damaged; remove {path.parent.parent.parent} and train again") from None
+    (seconds, *arrays), size = read_batch(path, path.parents[2]), len(Example._fields)
+    return float(seconds), [Example(*arrays[at : at + size]) for at in range(0, len(arrays), size)]
 
 
 def read_own_text(folder: Path) -> list[Example]:

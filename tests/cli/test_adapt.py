@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 
@@ -57,6 +58,16 @@ def test_a_killed_run_resumes_from_its_last_checkpoint_and_ends_as_if_it_had_not
     killed, whole = ((tmp_path / name / "adapter_model.safetensors").read_bytes() for name in ("killed", "whole"))
     assert killed == whole
     assert "already exists" in cli(*command("whole")).err
+
+
+def test_a_run_that_version_1_left_unfinished_resumes(cli, tmp_path, monkeypatch):
+    shutil.copytree(FIXTURES / "training-v1", tmp_path / "adapter" / "training")
+    # The run knows its base as "llama", as it would a hub name, so that it does not depend on where this folder is.
+    monkeypatch.chdir(FIXTURES)
+    monkeypatch.setattr("tilefill.adapt.diffusion.base.existing_path", lambda _: None)
+    ran = cli("adapt", "llama", "-o", tmp_path / "adapter", "--steps", 4, "--rank", 2, "--cpu", "-t", 1)
+    assert "Resuming at step 2," in ran.err and "step 4," in ran.err
+    assert cli("run", tmp_path / "adapter", "-p", "Hi", "-n", 4).status == 0
 
 
 def test_a_spent_time_budget_still_leaves_an_adapter(cli, tmp_path):

@@ -29,10 +29,12 @@ def judged(judge, prompt, tokens):
 def answers(name, prompts, judge, journal, threads):
     lines = journal.read_text().split("\n")[:-1] if journal.exists() else []
     done = {entry["prompt"]: entry for entry in map(json.loads, lines) if entry["model"] == name}
-    with tilefill.load(name, device="cpu", threads=threads) as model:
+    source, *settings = name.split(",")
+    options = {key: float(value) for key, value in (setting.split("=") for setting in settings)}
+    with tilefill.load(source, device="cpu", threads=threads) as model:
         for prompt in prompts:
             if prompt not in done:
-                result = model.generate(prompt, max_tokens=TOKENS)
+                result = model.generate(prompt, max_tokens=TOKENS, seed=0, **options)
                 entry = {"model": name, "prompt": prompt, "tokens": result.tokens, "text": result.text}
                 done[prompt] = entry | {"surprises": judged(judge, prompt, result.tokens)}
                 with journal.open("a") as file:
@@ -61,7 +63,7 @@ def figures(table):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("questions", type=Path, help="Spec-Bench's question.jsonl, which starts with MT-Bench's")
-    parser.add_argument("models", nargs="+", help="the others are compared with the first")
+    parser.add_argument("models", nargs="+", help="NAME or NAME,temperature=0.7; each is compared with the first")
     parser.add_argument("--journal", type=Path, default=Path("build/fluency.jsonl"))
     parser.add_argument("--threads", type=int)
     options = parser.parse_args()

@@ -16,7 +16,7 @@ _PROMPT = ">>> "
 _HELP = """\
 /clear  forget the conversation
 /help   show this list
-/exit   leave, as Ctrl-D does
+/exit   leave, as Ctrl-D does on Linux and macOS
 Ctrl-C stops an answer. The arrow keys edit the line and recall earlier ones."""
 
 
@@ -25,7 +25,7 @@ def chat(answer: Callable[[list[Message]], str], opening: Sequence[Message]) -> 
     if sys.stdout.isatty():
         with contextlib.suppress(ImportError):
             import_module("readline")  # gives input() line editing
-    notice("Type a message, or /help. Ctrl-D leaves.")
+    notice("Type a message. /help lists the commands, and /exit leaves.")
     messages = list(opening)
     while (line := _next_line()) != "/exit":
         if line == "/clear":

@@ -158,6 +158,13 @@ def test_the_window_follows_the_cost_table_and_the_text(shifted):
 
 
 @both_shifts
+def test_a_narrow_window_that_keeps_filling_widens(shifted):
+    small_model = CostTable("cpu", "simulated", (1, 2, 4, 64), (5, 5, 6.2, 68), (1.2, 1.2, 1.5, 18), (0, 0, 0, 0))
+    first, second, third, *_ = (len(step.queries) for step in decode(sure, shifted, 40, small_model, tail=4).steps)
+    assert first < second < third
+
+
+@both_shifts
 @pytest.mark.parametrize("tail", [None, 4])
 def test_rows_grow_linearly_with_the_output(shifted, tail):
     runs = (decode(short_sighted(0.1), shifted, n, COMPUTE_BOUND, tail=tail) for n in (128, 512))

@@ -7,8 +7,9 @@ from tilefill.cost import CostTable
 from tilefill.decoding.diffusion.layout import Layout
 
 _REMEMBERED_PASSES = 4
-_PRIOR_MASKS, _PRIOR_HITS = 16, 6.0
-_PRIOR_WEIGHT = 0.5
+_FADING = 0.7
+_PRIOR_HITS, _PRIOR_MISSES = 2.5, 0.5
+"""Half the weight of one pass that filled six masks."""
 _STEADY_WIDTHS = (1, 2, 3, 4, 6, 8, 12, 16, 20, 24, 32, 48, 64)
 
 
@@ -48,11 +49,9 @@ class Width:
         return best
 
     def _persistence(self) -> float:
-        weights = [0.7**age for age in reversed(range(len(self._seen)))]
-        seen = [*zip(weights, self._seen, strict=True), (_PRIOR_WEIGHT, (_PRIOR_MASKS, _PRIOR_HITS))]
-        low, high = 0.0, 1.0
-        for _ in range(10):
-            middle = (low + high) / 2
-            excess = sum(weight * (_expected(middle, masks) - filled) for weight, (masks, filled) in seen)
-            low, high = (low, middle) if excess > 0 else (middle, high)
-        return (low + high) / 2
+        """The likeliest value. A pass that filled its whole window has no miss: it might have gone further."""
+        hits, misses = _PRIOR_HITS, _PRIOR_MISSES
+        for age, (masks, filled) in enumerate(reversed(self._seen)):
+            hits += _FADING**age * max(0, filled - 1)
+            misses += _FADING**age * (filled < masks)
+        return hits / (hits + misses)

@@ -1,5 +1,7 @@
 """Refusals. Each message is one line: the cause, then the remedy."""
 
+import sys
+
 
 class TilefillError(Exception):
     """Base of every refusal."""
@@ -39,4 +41,4 @@ class InvalidOption(TilefillError):
 
 def missing_extra(extra: str, cause: str, error: type[TilefillError] = InvalidOption) -> TilefillError:
     """tilefill is on no package index, so an extra is installed from its source."""
-    return error(f"{cause}; in tilefill's source folder, run: pip install '.[{extra}]'")
+    return error(f"{cause}; in tilefill's source folder, run: {sys.executable} -m pip install '.[{extra}]'")

@@ -245,6 +245,6 @@ def test_gaps_and_out_of_order_sampling_are_refused():
 def test_a_missing_library_names_the_extra(monkeypatch):
     schemas._byte_vocabulary.cache_clear()
     monkeypatch.setitem(sys.modules, "llguidance", None)
-    with pytest.raises(InvalidOption, match=r"source folder, run: pip install '\.\[serve\]'"):
+    with pytest.raises(InvalidOption, match=r"source folder, run: .*python.* -m pip install '\.\[serve\]'"):
         loaded().generate("Hi", json_schema={})
     assert loaded().generate("Hi", tools=TOOLS, tool_choice="none", separate_reasoning=True, max_tokens=1).tokens

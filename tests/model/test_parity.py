@@ -90,3 +90,7 @@ def test_demo_model(demo, case):
     result = demo.generate(case["prompt"], max_tokens=case["max_tokens"], decoder=Diffusion(**case["decoder"]))
     assert (result.tokens, result.text, result.stats.passes) == (case["output_ids"], case["text"], case["passes"])
     assert result.stats.prompt_tokens == len(case["prompt_ids"])
+
+
+def test_demo_model_fills_the_documented_gap(demo):
+    assert demo.infill("Water is made of hydrogen and", ", two gases.", max_tokens=1).text == " oxygen"

@@ -36,7 +36,7 @@ _POSITIVE = click.FloatRange(0, 1e6, min_open=True)
 @click.option("--minutes", type=_POSITIVE, metavar="M", help=f"The time budget: {_MINUTES}, or none with --steps.")
 @click.option("--steps", type=click.IntRange(1), metavar="N", help="End after N steps.")
 @click.option(
-    "--tokens", type=click.IntRange(100), metavar="N", help="Of the model's own text, at most. For heads: 30000."
+    "--tokens", type=click.IntRange(100), metavar="N", help="Of the model's own text, roughly. For heads: 30000."
 )
 @click.option("--checkpoint-minutes", type=_POSITIVE, default=2, metavar="M", help="Between checkpoints: 2.")
 @click.option(

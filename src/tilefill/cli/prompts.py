@@ -1,9 +1,7 @@
 """Prompts from files and pipes."""
 
 import re
-import select
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from tilefill.errors import InvalidOption
@@ -20,14 +18,6 @@ def prompt_from_stdin() -> str:
     if len(data) > MAX_PROMPT_BYTES:
         raise InvalidOption(f"standard input is over the limit of {MAX_PROMPT_BYTES >> 20} MiB; send a shorter prompt")
     return _as_typed(decode_text(data, "standard input"), "standard input")
-
-
-def stdin_has_unread_input() -> bool:
-    """Never waits: a parent process may leave standard input open and silent."""
-    with suppress(OSError, ValueError, AttributeError):
-        ready = not sys.stdin.isatty() and select.select([sys.stdin], [], [], 0)[0]
-        return bool(ready and sys.stdin.buffer.peek(1))  # type: ignore[union-attr]
-    return False
 
 
 def _as_typed(text: str, name: str) -> str:

@@ -10,11 +10,12 @@ from tilefill.cli.answer import ranking, show_answer, summary
 from tilefill.cli.chat import chat
 from tilefill.cli.options import check_decoder_suits, decoder_options, generation_options, json_option, load_options
 from tilefill.cli.output import print_json
-from tilefill.cli.prompts import prompt_from_file, prompt_from_stdin, stdin_has_unread_input
+from tilefill.cli.prompts import prompt_from_file, prompt_from_stdin
 from tilefill.decoding.request import Decoder
 from tilefill.decoding.search.beam import Beam
 from tilefill.decoding.search.best_of import BestOfN
 from tilefill.errors import InvalidOption
+from tilefill.host import stdin_has_unread_input
 from tilefill.loading.runtime import LoadOptions, start
 from tilefill.model.model import Model
 from tilefill.model.options import OptionKeywords, Prompt

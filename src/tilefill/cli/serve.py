@@ -52,7 +52,7 @@ def command(
 
         from tilefill.serve.server import Settings, listen, serve
     except ModuleNotFoundError as error:
-        raise missing_extra("serve", f"serving needs {error.name}") from None
+        raise missing_extra("serve", f"the server's libraries are missing ({error.name})") from None
     key = os.environ.get("TILEFILL_API_KEY") if api_key is None else api_key
     settings = Settings(host, port, key, allow_host, cors_origin, parallel, queue)
     with listen(settings) as listener:

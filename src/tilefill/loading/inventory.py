@@ -60,7 +60,8 @@ def plan_removal(name: str, quant: str | None, with_source: bool) -> Removal:
         quants = ", ".join(sorted({entry.quant for entry in copies}))
         raise ModelNotFound(f"{name} has no copy packed to {quant}; drop --quant, or choose {quants}")
     if not entries and not (with_source and download):
-        remedy = "add --source to remove its download" if download else "give a name that `tilefill list` shows"
+        flags = "give --source in place of --quant" if quant else "add --source"
+        remedy = f"{flags} to remove its download" if download else "give a name that `tilefill list` shows"
         raise ModelNotFound(f"{name} has no packed copy{' and no download' if with_source else ''}; {remedy}")
     return Removal(name, entries, download if with_source else None)
 

@@ -26,7 +26,7 @@ def test_the_saved_adapter_gives_the_logits_that_it_gave_in_training(tmp_path, f
     shutil.copytree(FIXTURES / "llama", tmp_path / "base", ignore=shutil.ignore_patterns("*.gguf"))
     shutil.copytree(FIXTURES / family, tmp_path / "base", ignore=shutil.ignore_patterns("*.gguf"), dirs_exist_ok=True)
     base = Base(open_source(tmp_path / "base"), None, "~")
-    network = Network(base.source.spec, base.reader(), 4, torch.device("cpu"))
+    network = Network(base.source.spec, base.reader(), 4, torch.device("cpu"), torch.float32)
     texts = np.random.default_rng(0).integers(200, size=(2, 37)).tolist()
     lessons = [lesson(text, attention) for text in (texts[0], texts[1][:20])]
     unadapted = network.hidden(lessons).detach()
@@ -43,8 +43,22 @@ def test_the_saved_adapter_gives_the_logits_that_it_gave_in_training(tmp_path, f
 
 def test_the_handwritten_gradient_matches_finite_differences():
     torch.manual_seed(0)
-    layer = Adapted([torch.randn(5, 4, dtype=torch.float64), torch.randn(2, 4, dtype=torch.float64)], 3)
+    layer = Adapted([torch.randn(rows, 4, dtype=torch.float64) for rows in (5, 2)], 3, torch.float64)
     for factor in (layer.down, layer.up):
         factor.data.normal_()
     x = torch.randn(6, 4, dtype=torch.float64, requires_grad=True)
     assert torch.autograd.gradcheck(lambda x, _down, _up: layer(x), (x, layer.down, layer.up))
+
+
+def test_frozen_matrices_in_bfloat16_give_nearly_the_gradient_of_float32():
+    base = Base(open_source(FIXTURES / "llama"), None, "~")
+    rows, gradients = lesson(np.random.default_rng(0).integers(200, size=37), "full"), []
+    for frozen in (torch.float32, torch.bfloat16):
+        network = Network(base.source.spec, base.reader(), 4, torch.device("cpu"), frozen)
+        for factor in network.factors:
+            factor.data.normal_(0, 0.1, generator=torch.Generator().manual_seed(factor.numel()))
+        loss = torch.nn.functional.cross_entropy(network.hidden([rows]) @ network.head.T, network.tensor(rows.tokens))
+        gradients.append(torch.cat([each.flatten() for each in torch.autograd.grad(loss, network.factors)]))
+    exact, rounded = gradients
+    assert rounded.dtype == torch.float32
+    assert 0 < (rounded - exact).norm() < 0.05 * exact.norm()

@@ -19,9 +19,9 @@ from tilefill.tiles.quantize import Floats
 class Adapted:
     """An op's frozen matrices side by side, and two factors with a row for each rank. The matrices share `down`."""
 
-    def __init__(self, matrices: Sequence[Tensor], rank: int) -> None:
-        self.widths, self.weight = [len(matrix) for matrix in matrices], torch.cat(list(matrices))
-        self.down, self.up = (self.weight.new_zeros(rank, width).requires_grad_() for width in self.weight.shape[::-1])
+    def __init__(self, matrices: Sequence[Tensor], rank: int, frozen: torch.dtype) -> None:
+        self.widths, self.weight = [len(matrix) for matrix in matrices], torch.cat(list(matrices)).to(frozen)
+        self.down, self.up = (matrices[0].new_zeros(rank, width).requires_grad_() for width in self.weight.shape[::-1])
 
     def __call__(self, x: Tensor) -> Tensor:
         y: Tensor = _Product.apply(x, self.down, self.up, self)  # type: ignore[no-untyped-call]
@@ -36,13 +36,23 @@ class _Product(torch.autograd.Function):
         inner = x @ down.T
         context.layer = layer
         context.save_for_backward(x, inner)
-        return (x @ layer.weight.T).addmm_(inner, up)
+        return _times(x, layer.weight.T).addmm_(inner, up)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
         layer, (x, inner) = context.layer, context.saved_tensors
         through = gradient @ layer.up.T
-        return (gradient @ layer.weight).addmm_(through, layer.down), through.T @ x, inner.T @ gradient, None
+        return _times(gradient, layer.weight).addmm_(through, layer.down), through.T @ x, inner.T @ gradient, None
+
+
+def _times(x: Tensor, frozen: Tensor) -> Tensor:
+    return (x.to(frozen.dtype) @ frozen).to(x.dtype)
+
+
+def quickest_type(device: torch.device) -> torch.dtype:
+    """For the frozen matrices. Without instructions of its own, bfloat16 is far slower than float32."""
+    has_instructions = device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16")
+    return torch.bfloat16 if has_instructions else torch.float32
 
 
 class _Packed(NamedTuple):
@@ -56,7 +66,7 @@ class _Packed(NamedTuple):
 
 
 class Network:
-    def __init__(self, spec: ModelSpec, read: Reader, rank: int, device: torch.device) -> None:
+    def __init__(self, spec: ModelSpec, read: Reader, rank: int, device: torch.device, frozen: torch.dtype) -> None:
         self.device, self._spec, self._ops = device, spec, lower(spec).ops
         shapes = spec.tensor_shapes()
 
@@ -64,7 +74,7 @@ class Network:
             return self.tensor(read(name, slice(shapes[name][0])))
 
         products = [op.matrices for op in self._ops if isinstance(op, Project | Gated)]
-        self.layers = {names: Adapted(list(map(load, names)), rank) for names in products}
+        self.layers = {names: Adapted(list(map(load, names)), rank, frozen) for names in products}
         self._weights = {name: load(name) for name in shapes.keys() - {name for names in products for name in names}}
         self.head = self._weights[spec.head_tensor]
         self.factors = [factor for layer in self.layers.values() for factor in (layer.down, layer.up)]

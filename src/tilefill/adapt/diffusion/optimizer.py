@@ -21,7 +21,7 @@ class Optimizer:
     def __init__(self, network: Network) -> None:
         self._factors = network.factors
         # Families' weights differ tenfold in size. Each factor's unit is the root of its matrices'.
-        units = [float(layer.weight.square().mean()) ** 0.25 for layer in network.layers.values()]
+        units = [float(layer.weight.float().square().mean()) ** 0.25 for layer in network.layers.values()]
         for layer, unit in zip(network.layers.values(), units, strict=True):
             layer.down.data.normal_(0, _START * unit / layer.down.shape[1] ** 0.5)
         self._units = [unit for unit in units for _ in range(2)]

@@ -16,7 +16,7 @@ from tilefill.adapt.diffusion.corpus import Author, Example, read_own_text
 from tilefill.adapt.diffusion.folder import AdapterFolder
 from tilefill.adapt.diffusion.learner import Learner
 from tilefill.adapt.diffusion.lessons import Attention, Lessons
-from tilefill.adapt.diffusion.network import Network
+from tilefill.adapt.diffusion.network import Network, quickest_type
 from tilefill.errors import CorruptFile, InvalidOption, OutOfMemory
 from tilefill.files import read_bytes, write_atomically
 from tilefill.host import available_memory
@@ -67,7 +67,7 @@ def train_adapter(base: Base, folder: AdapterFolder, recipe: Recipe, budget: Bud
         notice(f"Training on {device.type}: {written:,} tokens of its own, and {len(recipe.examples):,} examples.")
         torch.set_num_threads(1)
         lessons = Lessons(examples, base.mask_token, base.stop_token, context, recipe.attention, recipe.distils)
-        network = Network(spec, base.reader(), recipe.rank, device)
+        network = Network(spec, base.reader(), recipe.rank, device, quickest_type(device))
         learner = Learner(network, lessons, examples, threads, recipe.seed)
         with ThreadPoolExecutor(
             threads if device.type == "cpu" else 1, initializer=torch.set_num_threads, initargs=(1,)

@@ -43,8 +43,9 @@ def test_diffusion_on_both_paths(monkeypatch, tmp_path):
     npu = tilefill.load("demo-diffusion", device="hexagon", context=128)
     npu._runtime.cost.save(tmp_path / "npu.json")
     cpu = tilefill.load("demo-diffusion", device="cpu", context=128, cost_profile=tmp_path / "npu.json")
-    # The model doubts some of this answer's tokens, which gives the sparse path something to check.
+    # Both paths need work: drafts past the first block to check, and masks that the first window did not reach.
     options = {"prompt": "Sort these numbers: 9, 6, 4, 1, 0, 8, 2, 5", "max_tokens": 24}
+    options["decoder"] = tilefill.Diffusion(block=8, window=16)
     wanted = cpu.generate(**options)
     beside, run = [], CpuBackend.run
     monkeypatch.setattr(CpuBackend, "run", lambda self, batch: beside.append(len(batch.tokens)) or run(self, batch))
